@@ -1,0 +1,40 @@
+"""Where built things live in the package, and writing them without waking ninja needlessly."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+INCLUDE = PACKAGE / "_include"
+THUNDERKITTENS = INCLUDE / "thunderkittens"
+GENERATED = INCLUDE / "generated"
+BUILTIN_UNIT = PACKAGE / "libpytk_builtin.so"
+PTXAS_REPORT = GENERATED / "ptxas.txt"
+
+
+class BuildError(RuntimeError):
+    """A build cannot go on. The message says what to do."""
+
+
+def write_if_changed(path: Path, content: bytes | str, mode: int = 0o644) -> Path:
+    data = content.encode() if isinstance(content, str) else content
+    if not path.is_file() or path.read_bytes() != data:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, since a running process may have the old file mapped.
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        partial.write_bytes(data)
+        partial.chmod(mode)
+        partial.replace(path)
+    return path
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def mirror(source: Path, target: Path) -> None:
+    """Makes `target` hold exactly the files of `source`, touching only those that differ."""
+    wanted = {
+        write_if_changed(target / path.relative_to(source), path.read_bytes()) for path in files_under(source)
+    }
+    for stale in set(files_under(target)) - wanted:
+        stale.unlink()

@@ -1,0 +1,73 @@
+"""Finds nvcc, and holds the flags that every unit is compiled with."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .files import BuildError
+
+OLDEST_CUDA = (12, 8)
+NVCC_WHEELS = [
+    f"nvidia-{name}==13.0.*" for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
+]
+# wgmma exists only on sm_90a, so TORCH_CUDA_ARCH_LIST has no say.
+NVCC_FLAGS = [
+    "-std=c++20",
+    "-O3",
+    "-DNDEBUG",
+    "-DKITTENS_HOPPER",
+    "--expt-relaxed-constexpr",
+    "--expt-extended-lambda",
+    "-gencode=arch=compute_90a,code=sm_90a",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-Xptxas=-v",
+]
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: Path
+    version: tuple[int, int]
+    include: Path
+    lib: Path
+
+
+def _probe(path: Path) -> Nvcc | None:
+    """Asks the compiler where its toolkit is: the one on PATH may be a wrapper script."""
+    try:
+        plan = subprocess.run([path, "--dryrun", "-c", "probe.cu"], capture_output=True, text=True).stderr
+    except OSError:
+        return None
+    top = re.search(r"^#\$ TOP=(.*)$", plan, re.MULTILINE)
+    version = re.search(r"__CUDACC_VER_MAJOR__=(\d+).*?__CUDACC_VER_MINOR__=(\d+)", plan)
+    if not version:
+        return None
+    include = re.search(r'^#\$ INCLUDES="-I([^"]*)"', plan, re.MULTILINE)
+    root = Path(top[1]).resolve() if top else Path("/usr")
+    headers = Path(include[1]).resolve() if include else root / "include"
+    return Nvcc(path, (int(version[1]), int(version[2])), headers, root / "lib")
+
+
+def find_nvcc() -> Nvcc | None:
+    """The first recent enough nvcc in CUDA_HOME, CUDA_PATH, PATH, /usr/local/cuda or NVIDIA's wheels."""
+    places = [Path(home, "bin/nvcc") for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    if on_path := shutil.which("nvcc"):
+        places.append(Path(on_path))
+    places.append(Path("/usr/local/cuda/bin/nvcc"))
+    places += [Path(entry, "nvidia/cu13/bin/nvcc") for entry in sys.path]
+    found = (_probe(place.absolute()) for place in places if place.is_file())
+    return next((nvcc for nvcc in found if nvcc and nvcc.version >= OLDEST_CUDA), None)
+
+
+def require_nvcc() -> Nvcc:
+    if nvcc := find_nvcc():
+        return nvcc
+    wheels = " ".join(f"'{wheel}'" for wheel in NVCC_WHEELS)
+    raise BuildError(
+        f"found no working nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later (it also needs g++). "
+        f"Set CUDA_HOME, or run: pip install {wheels}"
+    )
