@@ -1,0 +1,59 @@
+// What a GEMM kernel tells the binding about itself, and the globals it gets back.
+#pragma once
+
+#include <cuda.h>
+
+#include "../schedule/dense.h"
+#include "common.h"
+
+namespace pytk {
+
+// K is loaded and multiplied in slabs of this many bytes: the width of the widest shared-memory swizzle.
+inline constexpr int slab_bytes = 128;
+
+// A warp stores its 16 accumulator rows in chunks of this many columns, which make at most 2 KB.
+PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
+  const int widest = element_bytes == 4 ? 32 : 64;
+  return accumulator_cols < widest ? accumulator_cols : widest;
+}
+
+enum class Accumulation : int32_t { direct, promoted };
+
+// The encodings of createpolicy's results for a whole access.
+enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
+
+struct GemmTraits {
+  DType x_type, w_type;
+  Accumulation accumulation;
+  int tile_m, tile_n, tile_k, stages;
+  bool swapped;       // w is wgmma's 64-row operand
+  bool w_transposed;  // w is stored [K, N]
+};
+
+struct Output {
+  void* data;
+  int64_t batch_stride, row_stride, col_stride;  // in elements
+  DType type;
+  int tma_cols;  // the copy engine may store chunks that end at or before this column
+};
+
+struct Input {
+  CUtensorMap map;
+  L2Policy policy;
+  int batch_step;  // 0 where one matrix serves every batch, else 1
+};
+
+struct GemmGlobals {
+  Input x, w;
+  CUtensorMap out_map;  // set only where out.tma_cols is not 0
+  Output out;
+  Factors x_scale, w_scale, bias, out_scale;
+  DenseSchedule schedule;
+  int m, n;
+  // What the copy engine delivers to a stage. An operand shorter than its tile fills only its own rows; the
+  // rest hold stale values, whose results are never stored.
+  int stage_bytes;
+  int debug;
+};
+
+}  // namespace pytk

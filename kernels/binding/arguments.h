@@ -1,0 +1,19 @@
+// Python arguments to a GemmCall.
+#pragma once
+
+#include "problem.h"
+#include "torch_api.h"
+
+namespace pytk {
+
+// The tuple that pytk._ops.call.GemmCall names, in its order.
+struct GemmArguments {
+  PyObject *x, *w, *out, *x_scale, *w_scale, *bias, *out_scale;
+  PyObject *out_dtype, *fast_accum, *batch_invariant, *max_sms, *fp8_only;
+
+  static GemmArguments of(PyObject* tuple);
+  bool needs_dispatcher() const;
+  GemmCall read() const;
+};
+
+}  // namespace pytk

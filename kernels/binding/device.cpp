@@ -1,0 +1,48 @@
+#include "device.h"
+
+#include <map>
+
+namespace pytk {
+namespace {
+
+int attribute(CUdevice device, CUdevice_attribute which) {
+  int value;
+  check(driver().cuDeviceGetAttribute(&value, which, device), "reading a device attribute");
+  return value;
+}
+
+// torch's context. It is retained once and for good, as torch does.
+CUcontext primary_context(const Device& device) {
+  static std::map<int, CUcontext> contexts;
+  CUcontext& context = contexts[device.ordinal];
+  if (!context) check(driver().cuDevicePrimaryCtxRetain(&context, device.handle), "opening the device");
+  return context;
+}
+
+}  // namespace
+
+// The GIL guards this table and the binding's other caches.
+const Device& Device::at(int ordinal) {
+  static std::map<int, Device> devices;
+  if (const auto known = devices.find(ordinal); known != devices.end()) return known->second;
+  CUdevice handle;
+  check(driver().cuDeviceGet(&handle, ordinal), "finding the device");
+  const bool is_hopper = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9 &&
+                         attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) == 0;
+  const int sms = attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  return devices[ordinal] = {ordinal, handle, sms, is_hopper};
+}
+
+DeviceGuard::DeviceGuard(const Device& device) {
+  CUdevice current;
+  if (driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device.handle) return;
+  check(driver().cuCtxPushCurrent(primary_context(device)), "selecting the device");
+  pushed_ = true;
+}
+
+DeviceGuard::~DeviceGuard() {
+  CUcontext popped;
+  if (pushed_) driver().cuCtxPopCurrent(&popped);
+}
+
+}  // namespace pytk

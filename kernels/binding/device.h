@@ -1,0 +1,27 @@
+#pragma once
+
+#include "driver.h"
+
+namespace pytk {
+
+struct Device {
+  int ordinal;
+  CUdevice handle;
+  int sms;
+  bool is_hopper;
+
+  static const Device& at(int ordinal);
+};
+
+// Makes a device current for its lifetime, on any thread, and then puts back what was there.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(const Device& device);
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  bool pushed_ = false;
+};
+
+}  // namespace pytk

@@ -1,0 +1,35 @@
+// The CUDA driver, opened on first use: importing pytk needs no libcuda and starts no CUDA.
+#pragma once
+
+#include <cuda.h>
+
+namespace pytk {
+
+#define PYTK_DRIVER_CALLS(X)       \
+  X(cuInit)                        \
+  X(cuGetErrorString)              \
+  X(cuDeviceGet)                   \
+  X(cuDeviceGetAttribute)          \
+  X(cuDevicePrimaryCtxRetain)      \
+  X(cuCtxGetDevice)                \
+  X(cuCtxPushCurrent)              \
+  X(cuCtxPopCurrent)               \
+  X(cuKernelGetFunction)           \
+  X(cuKernelSetAttribute)          \
+  X(cuOccupancyMaxActiveClusters)  \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuTensorMapEncodeTiled)        \
+  X(cuLaunchKernelEx)
+
+struct Driver {
+#define PYTK_DECLARE(name) decltype(&::name) name;
+  PYTK_DRIVER_CALLS(PYTK_DECLARE)
+#undef PYTK_DECLARE
+};
+
+const Driver& driver();
+
+// Throws a RuntimeError that says what was being done.
+void check(CUresult result, const char* doing);
+
+}  // namespace pytk

@@ -1,0 +1,40 @@
+// Loading units and launching their kernels. Calls that take a device need a DeviceGuard for it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "../abi/unit.h"
+#include "device.h"
+
+namespace pytk {
+
+struct LaunchShape {
+  int blocks, cluster_size;
+  // Only for kernels that call follow_previous_kernel() before they touch global memory.
+  bool overlaps_previous;
+};
+
+class Kernel {
+ public:
+  explicit Kernel(const KernelInfo& info) : info(info) {}
+
+  void launch(const Device& device, CUstream stream, const LaunchShape& shape, const void* globals) const;
+
+  // How many clusters of this size fit on the device at once. SMs come in groups of unequal size.
+  int resident_clusters(const Device& device, int cluster_size) const;
+
+  KernelInfo info;
+
+ private:
+  // Loads the kernel and raises its shared-memory limit, once for each device.
+  void prepare(const Device& device) const;
+
+  mutable CUkernel handle_ = nullptr;
+  mutable std::vector<bool> prepared_;
+};
+
+// A unit stays loaded for the life of the process: captured graphs point into it.
+std::vector<Kernel> load_unit(const std::string& path);
+
+}  // namespace pytk

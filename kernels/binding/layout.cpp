@@ -1,0 +1,122 @@
+#include "layout.h"
+
+namespace pytk {
+namespace {
+
+constexpr char uneven_rows[] = "its rows are not evenly spaced";
+constexpr char lazily_negated[] = "it is a lazily negated view";
+
+// Each batch reads all of w again, so below this many rows a copy of x is far cheaper.
+constexpr int min_rows_per_batch = 64;
+
+struct RowStrides {
+  int64_t batch, row;
+};
+
+// The strides of `dims` leading dimensions, cut at `cut` into batches and rows.
+std::optional<RowStrides> fold_rows(const Tensor& tensor, int cut, int dims) {
+  const auto batch = tensor.fold(0, cut), row = tensor.fold(cut, dims);
+  if (!batch || !row) return std::nullopt;
+  return RowStrides{*batch, *row};
+}
+
+// How many of x's leading dimensions run as batches.
+int choose_cut(const GemmCall& call, const Problem& problem) {
+  if (problem.batched) return 1;
+  const int dims = call.x.dims() - 1;
+  for (int cut = 0; cut < dims; ++cut) {
+    if (cut > 0 && call.x.sizes.product(cut, dims) < min_rows_per_batch) break;
+    if (fold_rows(call.x, cut, dims) && (!call.out || fold_rows(call.out, cut, dims)) &&
+        (problem.x_scale.rows_end != dims || fold_rows(call.x_scale.tensor, cut, dims))) {
+      return cut;
+    }
+  }
+  return 0;
+}
+
+class LayoutBuilder {
+ public:
+  LayoutBuilder(const GemmCall& call, const Problem& problem)
+      : call_(call), problem_(problem), leading_(call.x.dims() - 1), cut_(choose_cut(call, problem)) {}
+
+  GemmLayout build() {
+    layout_.batches = call_.x.sizes.product(0, cut_);
+    layout_.m = call_.x.sizes.product(cut_, leading_);
+    layout_.x = input(call_.x, layout_.batches, layout_.m, fold_rows(call_.x, cut_, leading_));
+    place_w();
+    place_out();
+    place_x_scale();
+    layout_.w_scale = factors(call_.w_scale.tensor, call_.w_scale.value, problem_.w_scale);
+    layout_.bias = factors(call_.bias, no_bias, problem_.bias);
+    layout_.out_scale = factors(call_.out_scale.tensor, call_.out_scale.value, {});
+    return std::move(layout_);
+  }
+
+ private:
+  void copy(const Tensor& tensor, const char* reason) { layout_.copies.push_back({tensor.name, reason}); }
+
+  Matrices input(const Tensor& tensor, int64_t batches, int64_t rows, std::optional<RowStrides> strides) {
+    const RowStrides used = strides.value_or(RowStrides{});
+    const Matrices matrices{tensor.data, tensor.type, used.batch ? batches : 1, rows, problem_.k, used.batch, used.row};
+    if (tensor.negated) {
+      copy(tensor, lazily_negated);
+    } else if (!strides) {
+      copy(tensor, uneven_rows);
+    } else if (problem_.k > 1 && tensor.strides[-1] != 1) {
+      copy(tensor, "K is not its contiguous dimension");
+    } else if (!matrices.aligned()) {
+      copy(tensor, "its rows do not all start on multiples of 16 bytes");
+    }
+    return matrices;
+  }
+
+  void place_w() {
+    const Tensor& w = call_.w;
+    const int64_t batch_stride = problem_.batched ? *w.fold(0, 1) : 0;
+    const Matrices transposed{w.data,     w.type,       batch_stride ? problem_.batches : 1, problem_.k,
+                              problem_.n, batch_stride, w.strides[-1]};
+    layout_.w_transposed = size_of(w.type) == 2 && !w.negated && w.strides[-1] != 1 &&
+                           (w.strides[-2] == 1 || problem_.n == 1) && transposed.aligned();
+    layout_.w = layout_.w_transposed ? transposed
+                                     : input(w, problem_.batches, problem_.n, RowStrides{batch_stride, w.strides[-2]});
+  }
+
+  void place_out() {
+    Output& out = layout_.out = {call_.out.data, layout_.m * problem_.n, problem_.n, 1, problem_.out_type};
+    if (!call_.out) return;
+    const auto strides = fold_rows(call_.out, cut_, leading_);
+    if (call_.out.negated) return copy(call_.out, lazily_negated);
+    if (!strides) return copy(call_.out, uneven_rows);
+    out.batch_stride = strides->batch, out.row_stride = strides->row, out.col_stride = call_.out.strides[-1];
+  }
+
+  void place_x_scale() {
+    const Tensor& tensor = call_.x_scale.tensor;
+    ScaleShape shape = problem_.x_scale;
+    const bool follows_x = !problem_.batched && shape.rows_end == leading_;
+    if (follows_x) shape.rows_begin = cut_;
+    Factors& scale = layout_.x_scale = factors(tensor, call_.x_scale.value, shape);
+    if (!problem_.batched && !follows_x) scale.batch_stride = layout_.m * scale.row_stride;
+  }
+
+  Factors factors(const Tensor& tensor, float otherwise, const ScaleShape& shape) {
+    if (!tensor) return {.value = otherwise};
+    const auto strides = fold_rows(tensor, shape.rows_begin, shape.rows_end);
+    if (tensor.negated || !strides) {
+      copy(tensor, tensor.negated ? lazily_negated : uneven_rows);
+      return {};
+    }
+    return {.data = tensor.data, .batch_stride = strides->batch, .row_stride = strides->row, .type = tensor.type};
+  }
+
+  const GemmCall& call_;
+  const Problem& problem_;
+  const int leading_, cut_;
+  GemmLayout layout_;
+};
+
+}  // namespace
+
+GemmLayout lay_out(const GemmCall& call, const Problem& problem) { return LayoutBuilder(call, problem).build(); }
+
+}  // namespace pytk

@@ -1,0 +1,31 @@
+// A checked problem's tensors as the kernels address them, and the ones they cannot.
+#pragma once
+
+#include <vector>
+
+#include "../abi/gemm.h"
+#include "problem.h"
+#include "tensor_map.h"
+
+namespace pytk {
+
+struct Copy {
+  const char* argument;
+  const char* reason;
+};
+
+struct GemmLayout {
+  // Leading dimensions that do not fold into one stride run as batches, so these may differ from the problem's.
+  int64_t batches, m;
+  Matrices x, w;  // w is [K, N] where it is transposed
+  bool w_transposed;
+  Output out;
+  Factors x_scale, w_scale, bias, out_scale;
+  // These must be repacked first. Until then the fields above are good only for planning.
+  std::vector<Copy> copies;
+};
+
+// The problem must not be empty. Without call.out, the output is taken to be contiguous.
+GemmLayout lay_out(const GemmCall& call, const Problem& problem);
+
+}  // namespace pytk

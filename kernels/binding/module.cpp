@@ -1,0 +1,184 @@
+// pytk._C. Only `fp8_gemm` is public; the names with an underscore serve pytk's own Python.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "arguments.h"
+#include "dispatch.h"
+
+namespace py = pybind11;
+
+namespace pytk {
+namespace {
+
+const Device* hopper_of(const Tensor& tensor) {
+  if (tensor.place.kind != Place::cuda) return nullptr;
+  const Device& device = Device::at(tensor.place.index);
+  return device.is_hopper ? &device : nullptr;
+}
+
+// A checked call, for the Python code that handles whatever cannot be launched as it stands.
+struct CheckedGemm {
+  GemmCall call;
+  Problem problem;
+  const Device* hopper;
+
+  explicit CheckedGemm(const GemmArguments& arguments)
+      : call(arguments.read()), problem(check_gemm(call)), hopper(hopper_of(call.x)) {}
+
+  bool has_work() const { return !problem.empty() && problem.k > 0; }
+
+  std::vector<std::pair<std::string, std::string>> copies() const {
+    std::vector<std::pair<std::string, std::string>> named;
+    if (!has_work()) return named;
+    for (const Copy& copy : lay_out(call, problem).copies) named.emplace_back(copy.argument, copy.reason);
+    return named;
+  }
+
+  Workload workload() const {
+    if (!has_work()) fail<ValueError>("an empty product runs no kernel");
+    return workload_of(call, problem, lay_out(call, problem));
+  }
+
+  // On the call's own GPU, or else on a model with this many SMs.
+  std::vector<Config> configs(int modelled_sms) const {
+    if (!hopper) return candidates(workload(), Machine::modelled(modelled_sms), builtin_kernels());
+    const DeviceGuard guard(*hopper);
+    return candidates(workload(), machine_of(*hopper), builtin_kernels());
+  }
+};
+
+// A forced config must be one of the call's own candidates, or the kernel would misread its tensors.
+void check_forced(const CheckedGemm& checked, const Config& forced) {
+  for (const Config& config : checked.configs(0)) {
+    if (config.kernel == forced.kernel && config.cluster == forced.cluster && config.clusters == forced.clusters) return;
+  }
+  fail<ValueError>("config ", forced.kernel->info.name, " is not a candidate for this call");
+}
+
+// Returns out, or None where the call needs more than one launch on Hopper.
+py::object launch(const GemmArguments& arguments, const Config* forced) {
+  const CheckedGemm checked(arguments);
+  if (!checked.hopper || !checked.has_work()) return py::none();
+  GemmLayout layout = lay_out(checked.call, checked.problem);
+  if (!layout.copies.empty()) return py::none();
+  if (forced && !(forced->debug & 16)) check_forced(checked, *forced);
+
+  auto out = py::reinterpret_borrow<py::object>(arguments.out);
+  if (checked.call.out) {
+    torch::mark_written(arguments.out);
+  } else {
+    out = py::reinterpret_steal<py::object>(
+        torch::new_empty(arguments.x, checked.problem.out_sizes, checked.problem.out_type).release());
+    layout.out.data = torch::read_tensor(out.ptr(), "out").data;
+  }
+  launch_gemm(*checked.hopper, torch::current_stream(checked.hopper->ordinal), layout,
+              workload_of(checked.call, checked.problem, layout), forced);
+  return out;
+}
+
+// Set once by pytk._ops, and never released.
+py::handle general_path;
+
+py::object gemm(py::handle call) {
+  const auto arguments = GemmArguments::of(call.ptr());
+  const bool dispatch = arguments.needs_dispatcher();
+  py::object out = dispatch ? py::none() : launch(arguments, nullptr);
+  return out.is_none() ? general_path(call, dispatch) : out;
+}
+
+py::object fp8_gemm(py::handle a, py::handle b, py::handle c) {
+  if (!torch::is_tensor(c.ptr())) fail<TypeError>("out must be a torch.Tensor; got ", Py_TYPE(c.ptr())->tp_name);
+  const py::none none;
+  return gemm(py::make_tuple(a, b, c, none, none, none, none, none, false, false, none, true));
+}
+
+void translate(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const TypeError& wrong_type) {
+    PyErr_SetString(PyExc_TypeError, wrong_type.what());
+  } catch (const PythonError&) {
+  }
+}
+
+py::tuple extents(const ScaleShape& shape) { return py::make_tuple(shape.batches, shape.rows, shape.k_groups); }
+
+void bind_checked(py::module_& module) {
+  using Self = const CheckedGemm&;
+  py::class_<CheckedGemm>(module, "_CheckedGemm")
+      .def(py::init([](py::handle call) { return CheckedGemm(GemmArguments::of(call.ptr())); }))
+      .def_property_readonly("sizes", [](Self self) {
+        return py::make_tuple(self.problem.batches, self.problem.m, self.problem.n, self.problem.k);
+      })
+      .def_property_readonly("out_dtype", [](Self self) { return py::handle(torch::dtype_object(self.problem.out_type)); })
+      .def_property_readonly("x_scale_extents", [](Self self) { return extents(self.problem.x_scale); })
+      .def_property_readonly("w_scale_extents", [](Self self) { return extents(self.problem.w_scale); })
+      .def_property_readonly("bias_extents", [](Self self) { return extents(self.problem.bias); })
+      .def_property_readonly("on_hopper", [](Self self) { return self.hopper != nullptr; })
+      .def("copies", &CheckedGemm::copies)
+      .def("configs", &CheckedGemm::configs, py::arg("modelled_sms") = 132)
+      .def("tasks", [](Self self, const Config& config) {
+        const DenseSchedule schedule = config.schedule(self.workload());
+        std::vector<std::tuple<int, int, int, int, int, int>> tasks;
+        for (int block = 0; block < config.blocks(); ++block) {
+          Task task;
+          for (int round = 0; (task = schedule.task(block, round)).k_iters; ++round) {
+            tasks.emplace_back(block, task.batch, task.tile_row, task.tile_col, task.k_begin, task.k_iters);
+          }
+        }
+        return tasks;
+      });
+}
+
+void bind_config(py::module_& module) {
+  using Self = const Config&;
+  py::class_<Config>(module, "_Config")
+      .def_property_readonly("kernel", [](Self self) { return self.kernel->info.name; })
+      .def_property_readonly("tile", [](Self self) {
+        const GemmTraits& traits = *self.kernel->info.gemm;
+        return py::make_tuple(traits.tile_m, traits.tile_n, traits.tile_k);
+      })
+      .def_property_readonly("stages", [](Self self) { return self.kernel->info.gemm->stages; })
+      .def_property_readonly("threads", [](Self self) { return self.kernel->info.threads; })
+      .def_property_readonly("shared_bytes", [](Self self) { return self.kernel->info.shared_bytes; })
+      .def_property_readonly("cluster", [](Self self) { return py::make_tuple(self.cluster.m, self.cluster.n, self.cluster.k); })
+      .def_property_readonly("blocks", &Config::blocks)
+      .def_readwrite("band", &Config::band)
+      .def_readwrite("clusters", &Config::clusters)
+      .def_readwrite("debug", &Config::debug)
+      .def("copy", [](Self self) { return self; })
+      .def_readonly("microseconds", &Config::microseconds);
+}
+
+}  // namespace
+}  // namespace pytk
+
+PYBIND11_MODULE(_C, module) {
+  using namespace pytk;
+  py::register_local_exception_translator(translate);
+  bind_config(module);
+  bind_checked(module);
+  module.def("fp8_gemm", fp8_gemm, py::arg("A"), py::arg("B"), py::arg("C"),
+             "C = A @ B.T for FP8 tensors A and B, with every check of pytk.fp8_gemm. Returns C.");
+  module.def("_gemm", gemm);
+  module.def(
+      "_launch_gemm", [](py::handle call, const Config* config) { return launch(GemmArguments::of(call.ptr()), config); },
+      py::arg("call"), py::arg("config") = nullptr);
+  module.def("_are_plain_tensors", [](const std::vector<py::handle>& tensors) {
+    return !torch::is_transforming() && std::ranges::all_of(tensors, [](py::handle t) { return torch::is_plain(t.ptr()); });
+  });
+  module.def("_default_out_dtype", [](py::handle input, bool adjusted) {
+    return py::handle(torch::dtype_object(default_out_type(torch::read_dtype(input.ptr(), "x's dtype"), adjusted)));
+  });
+  module.def("_set_general_path", [](py::object path) { general_path = path.release(); });
+  module.def("_set_builtin_unit", set_builtin_unit);
+  module.def("_resident", [](int d) { const DeviceGuard g(Device::at(d)); auto& m = machine_of(Device::at(d)); return std::vector<int>(&m.resident[1][0], &m.resident[1][0] + 18); });
+  module.def("_kernel_names", [] {
+    std::vector<std::string> names;
+    for (const Kernel& kernel : builtin_kernels()) names.push_back(kernel.info.name);
+    return names;
+  });
+  module.attr("_cuda_version") = CUDA_VERSION;
+}

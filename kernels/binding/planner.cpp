@@ -1,0 +1,76 @@
+#include "planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cost.h"
+
+namespace pytk {
+namespace {
+
+bool serves(const GemmTraits& traits, const Workload& work) {
+  return traits.x_type == work.x_type && traits.w_type == work.w_type && traits.accumulation == work.accumulation &&
+         traits.w_transposed == work.w_transposed;
+}
+
+std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {
+  std::vector<ClusterShape> shapes{{}};
+  if (work.m > traits.tile_m) shapes.push_back({.m = 2});
+  if (work.n > traits.tile_n) shapes.push_back({.n = 2});
+  const int most = work.may_split_k ? std::min(max_cluster_size, work.k_iters(traits)) : 1;
+  for (int split = 2; split <= most; ++split) shapes.push_back({.k = split});
+  return shapes;
+}
+
+// A wave reads least when it covers a square, so a band is as tall as that square.
+int choose_band(const GemmTraits& traits, const Config& config, int patch_rows) {
+  const double side = std::sqrt(double(config.blocks()) * traits.tile_m * traits.tile_n);
+  const int bands = std::max(1, int(std::lround(double(patch_rows) * traits.tile_m * config.cluster.m / side)));
+  return ceil_div(patch_rows, bands);
+}
+
+}  // namespace
+
+Machine Machine::modelled(int sms) {
+  // A cluster cannot span two of the chip's eight groups of SMs.
+  constexpr int groups = 8;
+  Machine machine{.sms = sms};
+  for (int group = 0; group < groups; ++group) {
+    const int in_group = (sms / 2 + group) / groups * 2 + (group == 0 ? sms % 2 : 0);
+    for (int per_sm : {1, 2}) {
+      for (int size = 1; size <= max_cluster_size; ++size) machine.resident[per_sm][size] += in_group * per_sm / size;
+    }
+  }
+  return machine;
+}
+
+DenseSchedule Config::schedule(const Workload& work) const {
+  const GemmTraits& traits = *kernel->info.gemm;
+  return DenseSchedule::make(work.batches, ceil_div(work.m, traits.tile_m), ceil_div(work.n, traits.tile_n),
+                             work.k_iters(traits), cluster, clusters, band);
+}
+
+std::vector<Config> candidates(const Workload& work, const Machine& machine, std::span<const Kernel> kernels) {
+  std::vector<Config> configs;
+  for (const Kernel& kernel : kernels) {
+    if (!kernel.info.gemm || !serves(*kernel.info.gemm, work)) continue;
+    const GemmTraits& traits = *kernel.info.gemm;
+    for (const ClusterShape& cluster : cluster_shapes(traits, work)) {
+      int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
+      // Nothing makes two blocks share an SM, so under a limit each block counts as one.
+      if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
+      const int patch_rows = ceil_div(work.m, traits.tile_m * cluster.m);
+      const int patches = work.batches * patch_rows * ceil_div(work.n, traits.tile_n * cluster.n);
+      // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
+      if (room < (cluster.k > 1 ? patches : 1)) continue;
+      Config config{.kernel = &kernel, .cluster = cluster, .clusters = std::min(patches, room)};
+      config.band = choose_band(traits, config, patch_rows);
+      config.microseconds = predict_microseconds(work, machine, config, patches);
+      configs.push_back(config);
+    }
+  }
+  std::ranges::stable_sort(configs, {}, &Config::microseconds);
+  return configs;
+}
+
+}  // namespace pytk

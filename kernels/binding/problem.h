@@ -1,0 +1,35 @@
+// A GEMM call, and what it means once checked. Every device's path starts from these checks.
+#pragma once
+
+#include "scale.h"
+
+namespace pytk {
+
+// int8 products reach 128 * 128, so a longer sum could pass int32's largest value.
+inline constexpr int64_t max_int8_k = 131071;
+
+struct GemmCall {
+  bool fp8_only;
+  Tensor x, w, out, bias;
+  Scale x_scale, w_scale, out_scale;
+  std::optional<DType> out_dtype;
+  bool fast_accum, batch_invariant;
+  int max_sms;  // 0 for all
+};
+
+struct Problem {
+  bool batched;  // w has a batch dimension; otherwise all of x's leading dimensions are rows
+  int64_t batches, m, n, k;
+  DType out_type;
+  Dims out_sizes;
+  ScaleShape x_scale, w_scale, bias;
+
+  bool empty() const { return batches == 0 || m == 0 || n == 0; }
+};
+
+// `adjusted` says that the call has a scale or a bias.
+DType default_out_type(DType input, bool adjusted);
+
+Problem check_gemm(const GemmCall& call);
+
+}  // namespace pytk

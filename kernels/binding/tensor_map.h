@@ -1,0 +1,23 @@
+#pragma once
+
+#include "../abi/common.h"
+#include "driver.h"
+
+namespace pytk {
+
+// A batch of matrices whose rows are contiguous. Strides are in elements.
+struct Matrices {
+  void* data;
+  DType type;
+  int64_t batches, rows, cols;
+  int64_t batch_stride, row_stride;
+
+  // Whether the copy engine can address them: every row starts on a multiple of 16 bytes.
+  bool aligned() const;
+};
+
+// A map with the exact sizes and strides, so that boxes over an edge load zeros and store nothing.
+// The box is swizzled over its own width, which is 16, 32, 64 or 128 bytes.
+CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_cols);
+
+}  // namespace pytk

@@ -1,0 +1,89 @@
+// A chunk of output on its way from a warp's registers to global memory, through a slot of shared memory.
+#pragma once
+
+#include "../hopper/convert.cuh"
+#include "../hopper/mma.cuh"
+#include "../hopper/tma.cuh"
+
+namespace pytk {
+
+inline constexpr int chunk_slot_bytes = 2048;
+
+// 16 accumulator rows by `Width` columns. The slot holds it as the output does, so transposed where `Swapped`.
+template <int Bytes, int Width, bool Swapped>
+struct Chunk {
+  static constexpr int out_rows = Swapped ? Width : 16, out_cols = Swapped ? 16 : Width, pitch = out_cols * Bytes;
+  static_assert(128 % pitch == 0, "the copy engine swizzles only rows of 16, 32, 64 or 128 bytes");
+  using bits = bits_of_size<Bytes>;
+
+  // The copy engine's swizzle for rows of this pitch. It also keeps the warp's writes off each other's banks.
+  PYTK_DEVICE static uint32_t offset(int out_row, int out_col) {
+    const uint32_t plain = out_row * pitch + out_col * Bytes;
+    return plain ^ (plain / 128 % (pitch / 16) * 16);
+  }
+
+  // Rounds the columns from `first_col` on and writes them to the slot.
+  template <DType Type, int Cols>
+  PYTK_DEVICE static void stage(uint32_t slot, const Fragment<float, Cols>& values, int first_col) {
+#pragma unroll
+    for (int col = 0; col < Width; col += 16) {
+      const float* v = values.at + (first_col + col) / 2;
+      if constexpr (Bytes == 2) {
+        stage_matrices(slot, col, {pack_pair<Type>(v[0], v[1]), pack_pair<Type>(v[2], v[3]), pack_pair<Type>(v[4], v[5]), pack_pair<Type>(v[6], v[7])});
+      } else {
+        const int lane = kittens::laneid();
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+          stage_pair<Type>(slot, lane / 4 + pair % 2 * 8, col + pair / 2 * 8 + lane % 4 * 2, v[2 * pair], v[2 * pair + 1]);
+        }
+      }
+    }
+  }
+
+  // Where the copy engine cannot address the output, the warp stores the chunk element by element.
+  __device__ __noinline__ static void store_by_hand(const Output& out, tma::Corner at, int m, int n, uint32_t slot) {
+    constexpr int lanes_across = out_cols < 32 ? out_cols : 32, row_step = 32 / lanes_across;
+    const int first_row = kittens::laneid() / lanes_across;
+    const int rows = min(out_rows, m - at.row), cols = min(out_cols, n - at.col);
+    const int64_t row_stride = out.row_stride, col_stride = out.col_stride;
+    bits* start = static_cast<bits*>(out.data) + at.batch * out.batch_stride + (at.row + first_row) * row_stride;
+    for (int col = kittens::laneid() % lanes_across; col < cols; col += lanes_across) {
+      bits* to = start + (at.col + col) * col_stride;
+#pragma unroll 2
+      for (int row = first_row; row < rows; row += row_step, to += row_step * row_stride) {
+        __stwb(to, element(slot + offset(row, col)));
+      }
+    }
+  }
+
+ private:
+  PYTK_DEVICE static bits& element(uint32_t address) { return *static_cast<bits*>(__cvta_shared_to_generic(address)); }
+
+  // Four 8 x 8 matrices of 16-bit values: rows 0-7 and 8-15 of eight columns, then of the next eight.
+  PYTK_DEVICE static void stage_matrices(uint32_t slot, int col, uint4 m) {
+    const int lane = kittens::laneid();
+    if constexpr (Swapped) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       slot + offset(col + lane / 16 * 8 + lane % 8, lane & 8)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+    } else {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       slot + offset(lane % 16, col + lane / 16 * 8)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+    }
+  }
+
+  template <DType Type>
+  PYTK_DEVICE static void stage_pair(uint32_t slot, int row, int col, float first, float second) {
+    uint2 pair{__float_as_uint(first), __float_as_uint(second)};
+    if constexpr (Bytes == 1) pair.x = pack_pair<Type>(first, second), pair.y = pair.x >> 8;
+    if constexpr (Swapped) {
+      element(slot + offset(col, row)) = pair.x;
+      element(slot + offset(col + 1, row)) = pair.y;
+    } else if constexpr (Bytes == 1) {
+      asm volatile("st.shared.b16 [%0], %1;" ::"r"(slot + offset(row, col)), "h"(uint16_t(pair.x)) : "memory");
+    } else {
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(slot + offset(row, col)), "r"(pair.x), "r"(pair.y) : "memory");
+    }
+  }
+};
+
+}  // namespace pytk

@@ -1,0 +1,71 @@
+// Scales a tile in registers and stores it asynchronously, so the stores drain behind the next tile's wgmma.
+// Each warp fills its own ring of slots and the copy engine frees them. Warps never wait for each other.
+#pragma once
+
+#include "../hopper/sync.cuh"
+#include "chunk.cuh"
+#include "scaling.cuh"
+
+namespace pytk {
+
+template <class Tile, int Slots, int Batch>
+struct TileStoreEpilogue {
+  // It must start on a multiple of 1024 bytes, where the swizzle does.
+  struct scratch_block {
+    alignas(16) char slots[Tile::warps][Slots][chunk_slot_bytes];
+  };
+  using values_type = Fragment<float, Tile::cols>;
+
+  PYTK_DEVICE static void prefetch(const GemmGlobals& g, const Task& task) { Scaling<Tile>::prefetch(g, task); }
+
+  // `at` is the warp's corner in the output, and lies inside it.
+  PYTK_DEVICE static void finish(const GemmGlobals& g, tma::Corner at, typename Tile::sums& sums, scratch_block& scratch) {
+    auto& slots = scratch.slots[uniform_warp_id()];
+    tma::wait_for_store_reads<0>();
+    values_type values;
+    // An int32 output takes integer sums as they are; the binding allows it no scale or bias.
+    if (std::is_same_v<typename Tile::sum_type, int> && g.out.type == DType::int32) {
+#pragma unroll
+      for (int i = 0; i < values.size; ++i) values.at[i] = __int_as_float(sums.at[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < values.size; ++i) values.at[i] = sums.at[i];
+      Scaling<Tile>::apply(g, at, values, slots[0]);
+    }
+    with_output_type(g.out.type, [&](auto type) { store<type.value>(g, at, values, shared_address(slots)); });
+  }
+
+  // Shared memory must outlive the stores that read it.
+  PYTK_DEVICE static void drain() { tma::wait_for_store_reads<0>(); }
+
+ private:
+  template <DType Type>
+  PYTK_DEVICE static void store(const GemmGlobals& g, tma::Corner at, const values_type& values, uint32_t ring) {
+    constexpr int width = chunk_width(Tile::cols, size_of(Type)), chunks = ceil_div(Tile::cols, width);
+    using chunk = Chunk<size_of(Type), width, Tile::swapped>;
+    // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its values.
+    const auto first_col = [](int index) { return min(index * width, Tile::cols - width); };
+    const auto slot = [&](int index) { return ring + index % Slots * chunk_slot_bytes; };
+#pragma unroll
+    for (int first = 0; first < chunks; first += Batch) {
+      if (first >= Slots) tma::wait_for_store_reads<Slots / Batch - 1>();
+#pragma unroll
+      for (int index = first; index < min(first + Batch, chunks); ++index) chunk::template stage<Type>(slot(index), values, first_col(index));
+      fence_for_tma();
+      __syncwarp();
+#pragma unroll
+      for (int index = first; index < min(first + Batch, chunks); ++index) {
+      tma::Corner corner = at;
+      (Tile::swapped ? corner.row : corner.col) += first_col(index);
+      if (corner.col + chunk::out_cols > g.out.tma_cols) {
+        chunk::store_by_hand(g.out, corner, g.m, g.n, slot(index));
+      } else if (elect_one()) {
+        tma::store(g.out_map, corner, slot(index));
+      }
+      }
+      tma::end_store_group();
+    }
+  }
+};
+
+}  // namespace pytk

@@ -1,0 +1,47 @@
+// Between fp32 and the types that are chosen at run time.
+#pragma once
+
+#include "kittens.cuh"
+
+namespace pytk {
+
+// Two values rounded to nearest, the first in the low bits. FP8 saturates, and NaN stays NaN.
+template <DType Type>
+PYTK_DEVICE uint32_t pack_pair(float first, float second) {
+  if constexpr (size_of(Type) == 1) {
+    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE,
+                                    Type == DType::e4m3 ? __NV_E4M3 : __NV_E5M2);
+  } else {
+    uint32_t packed;
+    if constexpr (Type == DType::bf16) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(second), "f"(first));
+    } else {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(second), "f"(first));
+    }
+    return packed;
+  }
+}
+
+template <DType Type>
+using type_constant = std::integral_constant<DType, Type>;
+
+// Calls body(type_constant). int32 takes fp32's branch: its bits travel in a float.
+template <class Body>
+PYTK_DEVICE void with_output_type(DType type, Body body) {
+  if (type == DType::bf16) {
+    body(type_constant<DType::bf16>{});
+  } else if (type == DType::fp16) {
+    body(type_constant<DType::fp16>{});
+  } else if (type == DType::e4m3) {
+    body(type_constant<DType::e4m3>{});
+  } else if (type == DType::e5m2) {
+    body(type_constant<DType::e5m2>{});
+  } else {
+    body(type_constant<DType::fp32>{});
+  }
+}
+
+template <int Bytes>
+using bits_of_size = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
+
+}  // namespace pytk

@@ -1,0 +1,52 @@
+// Ordering between threads, blocks of a cluster and consecutive kernels.
+#pragma once
+
+#include "kittens.cuh"
+
+namespace pytk {
+
+PYTK_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The same shared-memory address in another block of the cluster.
+PYTK_DEVICE uint32_t in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Waits for every thread of the cluster that has not exited. It publishes no writes, and so needs no fence.
+PYTK_DEVICE void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+PYTK_DEVICE void publish_semaphores() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Lanes whose rank is negative do nothing. A predicate, unlike a branch, keeps the warp provably converged.
+PYTK_DEVICE void arrive_in_block(kittens::semaphore& semaphore, int rank) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ge.s32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(
+          in_block(shared_address(&semaphore), rank)),
+      "r"(rank)
+      : "memory");
+}
+
+// True in one lane of a converged warp, the same one each time.
+PYTK_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
+
+// Orders this thread's ordinary shared-memory accesses before the copy engine's.
+PYTK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A kernel may start while the one before it in the stream still runs. No global memory may be read or
+// written before this call. The next kernel may start after it, so at most two overlap.
+PYTK_DEVICE void follow_previous_kernel() {
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+}
+
+}  // namespace pytk

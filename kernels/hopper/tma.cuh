@@ -1,0 +1,59 @@
+// Copies through the binding's exact (column, row, batch) tensor maps. ThunderKittens' own maps have no
+// strides and round columns up, so a ragged K would read the next row. These clip at every edge.
+#pragma once
+
+#include "kittens.cuh"
+
+namespace pytk::tma {
+
+struct Corner {
+  int col, row, batch;
+};
+
+// One thread calls each of these.
+
+PYTK_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+PYTK_DEVICE void expect(kittens::semaphore& arrived, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&arrived)),
+               "r"(bytes)
+               : "memory");
+}
+
+// With `for_pair`, the box lands in both blocks of the cluster and signals the semaphore in each.
+PYTK_DEVICE void load(uint32_t to, const Input& from, Corner at, kittens::semaphore& arrived, bool for_pair) {
+#define PYTK_LOAD(multicast, mask)                                                                      \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast  \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5]" mask ", %6;" ::"r"(to),                 \
+               "l"(&from.map), "r"(at.col), "r"(at.row), "r"(at.batch * from.batch_step),               \
+               "r"(shared_address(&arrived)), "l"(uint64_t(from.policy)), "h"(uint16_t{0b11})           \
+               : "memory")
+  if (for_pair) {
+    PYTK_LOAD(".multicast::cluster", ", %7");
+  } else {
+    PYTK_LOAD("", "");
+  }
+#undef PYTK_LOAD
+}
+
+PYTK_DEVICE void store(const CUtensorMap& map, Corner at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.batch), "r"(from)
+               : "memory");
+}
+
+// The whole warp calls each of these.
+
+// A group may be empty.
+PYTK_DEVICE void end_store_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the latest `Pending` groups have read their shared memory.
+template <int Pending>
+PYTK_DEVICE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+  __syncwarp();
+}
+
+}  // namespace pytk::tma

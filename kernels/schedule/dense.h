@@ -1,0 +1,75 @@
+// Which tile and which range of K a block takes next. Host code runs it too, so CI can test it.
+//
+// Clusters take patches of tiles in turn. Patches are numbered down a band of a few rows and then across,
+// so that one wave covers a near-square region and shares its inputs in L2. Odd bands run right to left
+// and so begin on the columns of w that the last band left there.
+//
+//     0  2  4  6
+//     1  3  5  7
+//    14 12 10  8
+//    15 13 11  9
+#pragma once
+
+#include "../abi/common.h"
+#include "divisor.h"
+
+namespace pytk {
+
+inline constexpr int max_cluster_size = 8;
+
+// The blocks of a cluster lie along M (and share w), along N (and share x) or along K. At most one is over 1.
+struct ClusterShape {
+  int m = 1, n = 1, k = 1;
+  PYTK_SHARED int size() const { return m * n * k; }
+  bool operator==(const ClusterShape&) const = default;
+};
+
+struct Task {
+  int batch, tile_row, tile_col;
+  int k_begin, k_iters;  // in stages; k_iters is 0 when no work is left
+};
+
+struct DenseSchedule {
+  ClusterShape cluster;
+  int clusters, patches, patch_cols, full_bands;
+  int k_iters_each, k_iters_left_over;
+  Divisor cluster_size, per_batch, per_band, band_rows, last_band_rows;
+
+  static DenseSchedule make(int batches, int tile_rows, int tile_cols, int k_iters, ClusterShape cluster,
+                            int clusters, int band) {
+    const int rows = ceil_div(tile_rows, cluster.m), cols = ceil_div(tile_cols, cluster.n);
+    band = band < rows ? band : rows;
+    return {.cluster = cluster,
+            .clusters = clusters,
+            .patches = batches * rows * cols,
+            .patch_cols = cols,
+            .full_bands = rows / band,
+            .k_iters_each = k_iters / cluster.k,
+            .k_iters_left_over = k_iters % cluster.k,
+            .cluster_size = Divisor::of(cluster.size()),
+            .per_batch = Divisor::of(rows * cols),
+            .per_band = Divisor::of(band * cols),
+            .band_rows = Divisor::of(band),
+            .last_band_rows = Divisor::of(rows % band ? rows % band : band)};
+  }
+
+  // A patch at the edge may hold a tile outside the matrix. Its block still loads its share for its partner.
+  PYTK_SHARED Task task(int block, int round) const {
+    int rank = block;
+    int index = round * clusters + cluster_size.split(rank);
+    if (index >= patches) return {};
+    const int batch = per_batch.split(index);
+    const int band = per_band.split(index);
+    int col = (band < full_bands ? Divisor(band_rows) : Divisor(last_band_rows)).split(index);
+    if (band % 2) col = patch_cols - 1 - col;
+    const int row = band * band_rows.value + index;
+    const int part = cluster.k > 1 ? rank : 0;
+    return {.batch = batch,
+            .tile_row = cluster.m > 1 ? row * cluster.m + rank : row,
+            .tile_col = cluster.n > 1 ? col * cluster.n + rank : col,
+            .k_begin = part * k_iters_each + (part < k_iters_left_over ? part : k_iters_left_over),
+            .k_iters = k_iters_each + (part < k_iters_left_over)};
+  }
+};
+
+}  // namespace pytk

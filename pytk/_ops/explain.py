@@ -1,0 +1,72 @@
+"""pytk.explain: what a call would do, without doing it."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytk._C as _C
+from pytk._ops.call import GemmCall
+from pytk._ops.gemm import fp8_gemm, gemm
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call runs. The fields after `copies` are None where it launches no pytk kernel."""
+
+    path: str
+    copies: dict[str, str] = field(default_factory=dict)  # argument -> why it is copied
+    kernel: str | None = None
+    tile: tuple[int, int, int] | None = None  # M, N, K
+    cluster: tuple[int, int, int] | None = None  # blocks along M, N, K
+    stages: int | None = None
+    grid: int | None = None
+    threads: int | None = None
+    shared_memory: int | None = None  # bytes for each block
+
+    def __str__(self) -> str:
+        rows = {"path": self.path}
+        if self.tile and self.cluster:
+            rows |= {
+                "kernel": str(self.kernel),
+                "tile": "{} x {} x {} (M, N, K), ".format(*self.tile) + f"{self.stages} stages",
+                "cluster": "{} x {} x {}".format(*self.cluster),
+                "grid": f"{self.grid} blocks of {self.threads} threads",
+                "shared memory": f"{self.shared_memory} bytes",
+            }
+        rows["copies"] = "; ".join(f"{name} is copied: {why}" for name, why in self.copies.items()) or "none"
+        return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
+
+
+def _as_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> GemmCall:
+    if fn is _C.fp8_gemm:
+        given = inspect.signature(lambda A, B, C: None).bind(*args, **kwargs).arguments
+        return GemmCall(given["A"], given["B"], given["C"], fp8_only=True)
+    if fn not in (fp8_gemm, gemm):
+        raise TypeError(f"fn must be pytk.fp8_gemm or pytk.gemm; got {fn!r}")
+    return GemmCall(**inspect.signature(fn).bind(*args, **kwargs).arguments, fp8_only=fn is fp8_gemm)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Checks `fn(*args, **kwargs)` and returns the kernel, tile, grid, shared memory and copies it would use.
+
+    Nothing is launched or written. Tensors on the meta device are planned for an H100.
+    """
+    call = _as_call(fn, args, kwargs)
+    checked = _C._CheckedGemm(call)
+    if 0 in checked.sizes:
+        return Explanation("no kernel: the product is empty")
+    if not (checked.on_hopper or call.x.is_meta):
+        return Explanation(f"plain torch on {call.x.device}, which is not a Hopper GPU")
+    config = checked.configs()[0]
+    return Explanation(
+        path=f"Hopper kernel on {'an H100 (modelled)' if call.x.is_meta else call.x.device}",
+        copies=dict(checked.copies()),
+        kernel=config.kernel,
+        tile=config.tile,
+        cluster=config.cluster,
+        stages=config.stages,
+        grid=config.blocks,
+        threads=config.threads,
+        shared_memory=config.shared_bytes,
+    )

@@ -1,0 +1,66 @@
+"""pytk.fp8_gemm and pytk.gemm. A warm call is one of these functions and one call into the binding."""
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+import pytk._C as _C
+from pytk._ops.call import GemmCall, Scale
+from pytk._ops.library import dispatch_gemm, general_path
+
+_C._set_general_path(general_path)
+
+
+def fp8_gemm(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    bias: torch.Tensor | None = None,
+    out_scale: Scale = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> torch.Tensor:
+    """Computes `((x * x_scale) @ (w * w_scale).mT + bias) * out_scale`, rounded once.
+
+    Args:
+        x: `[..., K]`, e4m3 or e5m2. With a batched `w` it is `[L, M, K]`.
+        w: `[N, K]` or `[L, N, K]`, e4m3 or e5m2.
+        out: `[..., N]` in e4m3, e5m2, bf16, fp16 or fp32. It is allocated if absent, and returned.
+        x_scale: a number, or a tensor whose shape says its kind: one element, or one per row.
+        w_scale: the same for `w`.
+        bias: `[N]`.
+        out_scale: a number or one element.
+        out_dtype: the type of an allocated `out`; bf16 by default.
+        fast_accum: leave the running sum in the tensor cores. Faster, but badly wrong on long one-signed sums.
+        batch_invariant: make each row's bits independent of M.
+        max_sms: use at most this many SMs.
+    """
+    call = (x, w, out, x_scale, w_scale, bias, out_scale, out_dtype, fast_accum, batch_invariant, max_sms, True)
+    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+
+
+def gemm(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    bias: torch.Tensor | None = None,
+    out_scale: Scale = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> torch.Tensor:
+    """`fp8_gemm` for fp16, bf16, int8 and FP8 inputs.
+
+    The default output type is the inputs' own for fp16 and bf16. For int8 it is int32, which is exact, or bf16
+    where a scale or a bias is given. Only FP8 has a less accurate mode for `fast_accum` to choose.
+    """
+    call = (x, w, out, x_scale, w_scale, bias, out_scale, out_dtype, fast_accum, batch_invariant, max_sms, False)
+    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
