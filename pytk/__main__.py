@@ -1,0 +1,5 @@
+import sys
+
+from pytk._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`python -m pytk bench`: the one timer, the suites and the peers."""

@@ -1,0 +1,89 @@
+"""Dense GEMM against torch's own calls."""
+
+from collections.abc import Callable
+
+import torch
+
+import pytk
+from pytk._bench import timer
+from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
+
+E4M3 = torch.float8_e4m3fn
+Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# Rounding to bf16 alone gives 1.7e-3, and fast accumulation up to 3e-3 more.
+ALLOWED_ERROR = 6e-3
+
+
+def random_matrices(count: int, rows: int, cols: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    drawn = torch.randn(count, rows, cols, device="cuda", dtype=torch.float16)
+    return ((drawn * 32).clamp_(-127, 127) if dtype == torch.int8 else drawn).to(dtype).unbind()
+
+
+def input_sets(shape: Shape, dtype: torch.dtype, out_dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
+    m, n, k = shape
+    count = timer.sets_to_rotate((m + n) * k * dtype.itemsize)
+    outs = [torch.empty(m, n, device="cuda", dtype=out_dtype) for _ in range(count)]
+    return list(zip(random_matrices(count, m, k, dtype), random_matrices(count, n, k, dtype), outs, strict=True))
+
+
+def sample_rows(m: int) -> torch.Tensor:
+    """Enough rows to touch every tile, first and last included."""
+    return torch.linspace(0, m - 1, min(m, 512), device="cuda").round().long()
+
+
+def dense_contest(
+    shape: Shape,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    contestants: dict[str, Gemm],
+    x_scale: torch.Tensor | float = 1.0,
+    w_scale: torch.Tensor | float = 1.0,
+    with_floor: bool = False,
+) -> Contest:
+    """The scales are those that the contestants apply, in a form that broadcasts against x and w."""
+    m, n, k = shape
+    sets, rows = input_sets(shape, *dtypes), sample_rows(m)
+    x, w, _ = sets[0]
+    exact = (x.double() * x_scale)[rows] @ (w.double() * w_scale).T
+    floor = []
+    if with_floor:
+        from pytk._bench.floor import read
+
+        floor = rotated(read, [tensors[:2] for tensors in sets])
+    return Contest(
+        contestants={name: rotated(call, sets) for name, call in contestants.items()},
+        error=lambda out: relative_error(out[rows], exact),
+        allowed_error=0 if dtypes[1] == torch.int32 else ALLOWED_ERROR,
+        flops=2 * m * n * k,
+        input_bytes=x.nbytes + w.nbytes,
+        floor=floor,
+    )
+
+
+def fp8(shape: Shape, row_scales: bool = False, fast_accum: bool = False, with_floor: bool = False) -> Contest:
+    x_scale, w_scale = (torch.rand((rows, 1) if row_scales else (), device="cuda") + 0.5 for rows in shape[:2])
+    peer_w_scale = w_scale.t()
+    transposes: dict[int, torch.Tensor] = {}
+
+    def ours(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return pytk.fp8_gemm(x, w, out, x_scale=x_scale, w_scale=w_scale, fast_accum=fast_accum)
+
+    def peer(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        # Kept, so that the peer's host time does not include making a view.
+        if id(w) not in transposes:
+            transposes[id(w)] = w.t()
+        return torch._scaled_mm(
+            x, transposes[id(w)], x_scale, peer_w_scale, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out
+        )
+
+    contestants: dict[str, Gemm] = {OURS: ours, "_scaled_mm": peer}
+    return dense_contest(shape, (E4M3, torch.bfloat16), contestants, x_scale, w_scale, with_floor)
+
+
+def half(shape: Shape, dtype: torch.dtype, with_floor: bool = False) -> Contest:
+    contestants: dict[str, Gemm] = {OURS: pytk.gemm, "mm": lambda x, w, out: torch.mm(x, w.t(), out=out)}
+    return dense_contest(shape, (dtype, dtype), contestants, with_floor=with_floor)
+
+
+def int8(shape: Shape, with_floor: bool = False) -> Contest:
+    contestants: dict[str, Gemm] = {OURS: pytk.gemm, "_int_mm": lambda x, w, out: torch._int_mm(x, w.t(), out=out)}
+    return dense_contest(shape, (torch.int8, torch.int32), contestants, with_floor=with_floor)

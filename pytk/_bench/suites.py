@@ -1,0 +1,53 @@
+"""The suites. Shapes are (M, N, K) unless a suite says otherwise."""
+
+from functools import partial
+
+import torch
+
+from pytk._bench.contest import Suite
+from pytk._bench.dense import fp8, half, int8
+
+SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
+LARGE = [
+    *SQUARE,
+    (2048, 2048, 2048),
+    (1024, 4096, 4096),
+    (4096, 7168, 2048),
+    (4096, 2112, 7168),
+    (4096, 28672, 4096),
+    (4096, 4096, 14336),
+]
+DECODE = [(1, 4096, 4096), (16, 4096, 14336), (64, 7168, 2048), (128, 2112, 7168), (128, 28672, 4096), (256, 4096, 4096)]
+ROUTER = [(m, 256, 7168) for m in (1, 16, 64, 256, 901, 4096, 14104)]
+OTHER_ROUTERS = [(m, n, k) for n, k in ((128, 4096), (384, 6144)) for m in (8, 200, 2000, 16384)]
+# Each power of two, and the M just past it, where a tile's edge costs most.
+SWEEP = [(m, 4096, 4096) for m in sorted({1, 4, 8192} | {m for p in range(4, 13) for m in (2**p, 2**p + 1, 3 * 2 ** (p - 1))})]
+
+SUITES = [
+    Suite("large-fast", "FP8, tensor scales, fast accumulation", LARGE, partial(fp8, fast_accum=True)),
+    Suite("large-default", "FP8, tensor scales, promoted", LARGE, fp8),
+    Suite("large-row", "FP8, row scales, promoted", LARGE, partial(fp8, row_scales=True)),
+    Suite("sustained-fast", "FP8, fast accumulation, at the power limit", SQUARE[:1], partial(fp8, fast_accum=True), "sustained"),
+    Suite("sustained-default", "FP8, promoted, at the power limit", SQUARE[:1], fp8, "sustained"),
+    Suite("host", "host time of an eager call, with tensor scales and out", [(128, 256, 256)], fp8, "host"),
+    Suite("decode-tensor", "FP8, tensor scales, promoted", DECODE, partial(fp8, with_floor=True)),
+    Suite("decode-row", "FP8, row scales, promoted", DECODE, partial(fp8, row_scales=True, with_floor=True)),
+    Suite("router-fp16", "fp16, DeepSeek-V3's router", ROUTER, partial(half, dtype=torch.float16, with_floor=True)),
+    Suite("router-others", "bf16, other routers", OTHER_ROUTERS, partial(half, dtype=torch.bfloat16, with_floor=True)),
+    Suite("square-bf16", "bf16", SQUARE, partial(half, dtype=torch.bfloat16, with_floor=True)),
+    Suite("square-fp16", "fp16", SQUARE, partial(half, dtype=torch.float16, with_floor=True)),
+    Suite("square-int8", "int8 to int32", SQUARE, partial(int8, with_floor=True)),
+    Suite("sweep", "FP8, tensor scales, promoted, N = K = 4096", SWEEP, fp8),
+]
+
+
+def select(names: list[str]) -> list[Suite]:
+    """A name is a suite's own, or the part before its hyphen. No names means all."""
+
+    def matches(suite: Suite, name: str) -> bool:
+        return name in (suite.name, suite.name.split("-")[0])
+
+    for name in names:
+        if not any(matches(suite, name) for suite in SUITES):
+            raise ValueError(f"there is no suite {name!r}; choose from {', '.join(suite.name for suite in SUITES)}")
+    return [suite for suite in SUITES if not names or any(matches(suite, name) for name in names)]

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from pytk._build.toolchain import find_nvcc
+
+
+def pytest_collection_modifyitems(items):
+    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    missing = {
+        "gpu": None if has_hopper else "needs a Hopper GPU (H100 or H200), and this machine has none",
+        "nvcc": None if find_nvcc() else "needs nvcc, and this machine has none",
+    }
+    for item in items:
+        for marker, reason in missing.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the plain-torch path and on the kernels."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,108 @@
+"""The planner and the tile schedule, on meta tensors and a modelled H100."""
+
+import collections
+import itertools
+import random
+
+import pytest
+import torch
+from every_kernel import FAMILIES, operands
+from inputs import E4M3
+
+import pytk
+import pytk._C as _C
+from pytk._ops.call import GemmCall
+
+
+def meta(*shape, device="meta", dtype=E4M3):
+    return torch.empty(shape, device=device, dtype=dtype)
+
+
+def checked(family, m, n, k, batch=(), **options):
+    x, w = operands(meta, family, m, n, k, "meta", batch)
+    return _C._CheckedGemm(GemmCall(x, w, fast_accum=family[2], **options))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_config_covers_each_tile_and_each_k_step_once(seed):
+    rng = random.Random(seed)
+    m, n, k = (rng.choice([rng.randint(1, 300), rng.randint(2, 3500)]) for _ in range(3))
+    batches, sms, limit = rng.choice([1, 1, 3]), rng.choice([132, 114, 78, 16]), rng.choice([None, None, 1, 7, 60])
+    call = checked(rng.choice(FAMILIES), m, n, k, (batches,), max_sms=limit)
+    configs = call.configs(sms)
+    assert configs
+    for config in configs:
+        rows, cols, steps = (-(-extent // tile) for extent, tile in zip((m, n, k), config.tile, strict=True))
+        ranges, tasks_of_block = collections.defaultdict(list), collections.Counter()
+        for block, batch, row, col, k_begin, k_iters in call.tasks(config):
+            tasks_of_block[block] += 1
+            # A multicast pair may hang one tile over the edge.
+            assert row < rows + config.cluster[0] - 1 and col < cols + config.cluster[1] - 1
+            if row < rows and col < cols:
+                ranges[batch, row, col] += range(k_begin, k_begin + k_iters)
+        assert set(ranges) == set(itertools.product(range(batches), range(rows), range(cols)))
+        assert all(sorted(found) == list(range(steps)) for found in ranges.values())
+        assert len(tasks_of_block) == config.blocks <= (limit or 2 * sms)
+        # Blocks of a cluster wait for each other, so they must take equally many tasks.
+        size = max(config.cluster)
+        assert all(count == tasks_of_block[block // size * size] for block, count in tasks_of_block.items())
+        assert config.cluster[2] == 1 or set(tasks_of_block.values()) == {1}
+
+
+def test_the_families_reach_every_built_in_gemm():
+    reached = {config.kernel for family in FAMILIES for config in checked(family, 403, 651, 2200).configs()}
+    assert reached == {name for name in _C._kernel_names() if name.startswith("gemm")}
+
+
+def test_large_problems_get_large_tiles_and_the_whole_card():
+    for sms in (132, 114):
+        config = checked(FAMILIES[0], 8192, 8192, 8192).configs(sms)[0]
+        assert config.tile[0] * config.tile[1] >= 128 * 208
+        assert sms - 2 <= config.blocks <= sms
+
+
+def test_the_tile_follows_the_last_wave():
+    def waste(config, m, n):
+        tiles = -(-m // config.tile[0]) * -(-n // config.tile[1])
+        return -(-tiles // 132) * 132 * config.tile[0] * config.tile[1] / (m * n)
+
+    for m, n in [(4096, 2112), (2048, 2048), (1024, 4096), (3072, 2816), (2304, 1536)]:
+        assert waste(checked(FAMILIES[0], m, n, 7168).configs()[0], m, n) < 1.16
+
+
+def test_few_tiles_split_k_unless_the_batch_must_not_matter():
+    x, w = meta(4, 7168, dtype=torch.float16), meta(256, 7168, dtype=torch.float16)
+    assert pytk.explain(pytk.gemm, x, w).cluster[2] > 1
+    assert pytk.explain(pytk.gemm, x, w, batch_invariant=True).cluster[2] == 1
+
+
+def test_the_largest_problem_is_planned_without_overflow():
+    plan = pytk.explain(pytk.fp8_gemm, meta(2**31 - 1024, 128), meta(512, 128))
+    assert 0 < plan.grid <= 264
+    assert pytk.explain(pytk.fp8_gemm, meta(1, 2**31 - 1024), meta(1, 2**31 - 1024)).cluster[2] == 8
+
+
+def test_explain_names_each_copy_and_its_reason():
+    x, w = meta(64, 256), meta(128, 256)
+    assert pytk.explain(pytk._C.fp8_gemm, x, w, meta(64, 128)).copies == {}
+    plan = pytk.explain(pytk.fp8_gemm, meta(64 * 256 + 1)[1:].view(64, 256), meta(256, 128).T)
+    assert "16 bytes" in plan.copies["x"] and "contiguous" in plan.copies["w"]
+    assert "x is copied" in str(plan) and plan.kernel in str(plan) and str(plan.shared_memory) in str(plan)
+    assert set(pytk.explain(pytk.fp8_gemm, meta(64, 250), meta(128, 250)).copies) == {"x", "w"}
+
+
+def test_views_that_run_in_place():
+    half = {"dtype": torch.bfloat16}
+    assert pytk.explain(pytk.gemm, meta(64, 256, **half), meta(256, 128, **half).T).copies == {}
+    assert pytk.explain(pytk.gemm, meta(4, 200, 256)[:, :100], meta(128, 256)).copies == {}
+    assert pytk.explain(pytk.gemm, meta(64, 256), meta(127, 256), meta(127, 64).T).copies == {}
+
+
+def test_explain_checks_the_call_and_says_when_no_kernel_runs():
+    x = meta(64, 256, device="cpu")
+    assert "plain torch" in pytk.explain(pytk.fp8_gemm, x, x).path
+    assert pytk.explain(pytk.fp8_gemm, meta(0, 16), meta(8, 16)).kernel is None
+    with pytest.raises(ValueError, match="x_scale"):
+        pytk.explain(pytk.fp8_gemm, x, x, x_scale=torch.ones(3))
+    with pytest.raises(TypeError, match="fn must be"):
+        pytk.explain(torch.mm, x, x)
