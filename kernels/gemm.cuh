@@ -1,7 +1,8 @@
 // The load-compute-finish template behind every GEMM: out = epilogue(x * w^T).
 //
-// The producer fills input stages by TMA and the consumer warpgroups free them. In a multicast pair each block
-// loads half of the shared operand for both, so a stage is free only when both blocks' consumers have left it.
+// The producer fills input stages by TMA and the consumer warpgroups free them. In a multicast pair each
+// block loads half of the shared operand for both, so a stage is free only when both blocks' consumers have
+// left it.
 #pragma once
 
 #include "epilogue/split_reduce.cuh"
@@ -9,10 +10,12 @@
 #include "hopper/tile.cuh"
 #include "mainloop/direct.cuh"
 #include "mainloop/promoted.cuh"
+#include "mainloop/scaled.cuh"
+#include "schedule/grouped.cuh"
 
 namespace pytk {
 
-template <class Tile, class Epilogue>
+template <class Tile, class Mainloop, class Epilogue>
 struct gemm_layout {
   using x_tile = slab_tile<Tile::x_type, Tile::tile_m>;
   using w_tile = slab_tile<Tile::w_type, Tile::tile_n>;
@@ -25,11 +28,17 @@ struct gemm_layout {
   struct scratch_block {
     typename Epilogue::scratch_block epilogue;
     typename SplitReduce<Tile>::scratch_block split;
+    typename Mainloop::scratch_block mainloop;
   };
   using finish_block = typename SplitReduce<Tile>::finish_block;
-  using common_state = Task;
+  struct common_state {
+    TileWork work;
+    GroupCursor cursor;
+  };
+  using producer_state = typename Mainloop::helper_state;
   struct consumer_state {
     typename Tile::sums sums;
+    typename Mainloop::consumer_state mainloop;
     int first_row;       // of this warpgroup, in operand a
     int frees_in_block;  // the rank of the block whose stages this lane frees, or -1
   };
@@ -37,21 +46,27 @@ struct gemm_layout {
 
 template <class Tile, class Mainloop, class Epilogue, int Stages, int BlocksPerSm>
 struct gemm_template {
-  using layout = gemm_layout<Tile, Epilogue>;
+  using layout = gemm_layout<Tile, Mainloop, Epilogue>;
 
-  // Large accumulators need registers that only a whole producer warpgroup can give up.
+  // Large accumulators need registers that only a whole producer warpgroup can give up. The overlap driver
+  // moves them; the tiles that ThunderKittens' driver runs are small enough to do without.
   static constexpr bool borrows_registers = Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers > 96);
-  static constexpr int producer_registers = Tile::warps > 8 ? 32 : 40, consumer_registers = Tile::warps > 8 ? 160 : 232;
+  static constexpr int PRODUCER_REGISTERS = !borrows_registers ? 0 : Tile::warps > 8 ? 56 : 40;
+  static constexpr int CONSUMER_REGISTERS = !borrows_registers ? 0 : Tile::warps > 8 ? 152 : 232;
 
   static constexpr int NUM_BLOCKS = BlocksPerSm, INPUT_PIPE_STAGES = Stages;
-  static constexpr int NUM_CONSUMER_WARPS = Tile::warps, NUM_PRODUCER_WARPS = borrows_registers ? 4 : 1;
+  static constexpr int NUM_CONSUMER_WARPS = Tile::warps,
+                       NUM_PRODUCER_WARPS = borrows_registers ? 4 : 1 + Mainloop::helper_warps;
   // Each warp frees a stage in both blocks of a pair, or twice in its own when it has no partner.
   static constexpr int CONSUMER_BARRIER_ARRIVALS = 2 * Tile::warps;
 
-  static constexpr GemmTraits traits{Tile::x_type, Tile::w_type, Mainloop::accumulation, Tile::tile_m, Tile::tile_n,
-                                     Tile::tile_k, Stages, Tile::swapped, Tile::w_transposed};
+  static constexpr GemmTraits traits{Tile::x_type, Tile::w_type,  Mainloop::accumulation,
+                                     Tile::tile_m, Tile::tile_n,  Tile::tile_k,
+                                     Stages,       Tile::swapped, Tile::w_transposed};
 
-  PYTK_DEVICE static bool in_pair(const GemmGlobals& g) { return g.schedule.cluster.m + g.schedule.cluster.n > 2; }
+  PYTK_DEVICE static bool in_pair(const GemmGlobals& g) {
+    return g.schedule.cluster.m + g.schedule.cluster.n > 2;
+  }
 
   // Everything here overlaps the previous kernel.
   PYTK_DEVICE static void start(const GemmGlobals& g, typename layout::scratch_block& scratch) {
@@ -66,14 +81,28 @@ struct gemm_template {
       publish_semaphores();
       cluster_meet();
     }
-    if (warp != NUM_CONSUMER_WARPS) follow_previous_kernel();
+    if (warp != NUM_CONSUMER_WARPS || g.groups.ends) follow_previous_kernel();
+  }
+
+  PYTK_DEVICE static TileWork next_work(const GemmGlobals& g, GroupCursor& cursor, int round) {
+    const auto [task, first_row, end_row] =
+        g.groups.ends ? next_group_task<Tile::tile_m>(g.groups, g.schedule, g.m, cursor, blockIdx.x, round)
+                      : GroupTask{g.schedule.task(blockIdx.x, round), 0, g.m};
+    const bool blank = g.groups.ends && task.batch == g.groups.count;
+    return {.batch = task.batch - blank,
+            .row = first_row + task.tile_row * Tile::tile_m,
+            .col = task.tile_col * Tile::tile_n,
+            .end_row = end_row,
+            .k_begin = task.k_begin,
+            .k_iters = blank ? 1 : task.k_iters,
+            .blank = blank};
   }
 
   PYTK_DEVICE static void common_setup(lcf::common_setup_args<layout> args) {
     const GemmGlobals& g = args.globals;
-    args.common = g.schedule.task(blockIdx.x, args.task_iter);
-    args.num_iters = args.common.k_iters;
     if (args.task_iter == 0) start(g, args.scratch);
+    args.common.work = next_work(g, args.common.cursor, args.task_iter);
+    args.num_iters = args.common.work.k_iters;
     if (args.num_iters == 0) {
       Epilogue::drain();
       if (in_pair(g)) cluster_meet();  // the partner may still be signalling this block's semaphores
@@ -81,16 +110,16 @@ struct gemm_template {
   }
 
   struct producer {
-    PYTK_DEVICE static void setup(lcf::producer_setup_args<layout>) {
-      if constexpr (borrows_registers) kittens::warpgroup::decrease_registers<producer_registers>();
+    PYTK_DEVICE static void setup(lcf::producer_setup_args<layout> args) {
+      const int helper = uniform_warp_id() - NUM_CONSUMER_WARPS - 1;
+      if (helper >= 0) Mainloop::help_begin(args.globals, args.common.work, args.state, helper);
     }
 
     PYTK_DEVICE static void load(lcf::producer_load_args<layout> args) {
       const GemmGlobals& g = args.globals;
-      // Idle warps arrive too, so that the ring can never lap one of them.
       if (NUM_PRODUCER_WARPS > 1 && uniform_warp_id() != NUM_CONSUMER_WARPS) {
-        if (elect_one()) kittens::arrive(args.inputs_arrived);
-        return;
+        return Mainloop::help_load(g, args.common.work, args.state, args.scratch.mainloop, args.iter,
+                                   args.inputs_arrived);
       }
       // As late as it can be, so that the code up to the first load has been fetched.
       if (args.task_iter == 0 && args.iter == 0) follow_previous_kernel();
@@ -100,13 +129,13 @@ struct gemm_template {
         for (int slab = 0; slab < Tile::slabs; ++slab) load_slab(args, slab);
       }
       __syncwarp();
-      if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::prefetch(g, args.common);
+      if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::prefetch(g, args.common.work);
     }
 
     PYTK_DEVICE static void load_slab(lcf::producer_load_args<layout>& args, int slab) {
       const GemmGlobals& g = args.globals;
-      const Task& task = args.common;
-      const int k = (task.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
+      const TileWork& work = args.common.work;
+      const int k = (work.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
       // A box of `rows` rows at `at`, or this block's half of it.
       const auto load_box = [&](uint32_t to, const Input& from, tma::Corner at, int rows, bool shared) {
         const int skipped = shared ? cluster_rank() * rows / 2 : 0;
@@ -114,22 +143,20 @@ struct gemm_template {
         tma::load(to + skipped * slab_bytes, from, at, args.inputs_arrived, shared);
       };
       const uint32_t w = shared_address(&args.input.w[slab]), x = shared_address(&args.input.x[slab]);
-      const int m = task.tile_row * Tile::tile_m, n = task.tile_col * Tile::tile_n;
       if constexpr (Tile::w_transposed) {
 #pragma unroll
         for (int box = 0; box < Tile::tile_n; box += 64) {
-          load_box(w + box * slab_bytes, g.w, {n + box, k, task.batch}, 64, g.schedule.cluster.m > 1);
+          load_box(w + box * slab_bytes, g.w, {work.col + box, k, work.batch}, 64, g.schedule.cluster.m > 1);
         }
       } else {
-        load_box(w, g.w, {k, n, task.batch}, Tile::tile_n, g.schedule.cluster.m > 1);
+        load_box(w, g.w, {k, work.col, work.batch}, Tile::tile_n, g.schedule.cluster.m > 1);
       }
-      load_box(x, g.x, {k, m, task.batch}, Tile::tile_m, g.schedule.cluster.n > 1);
+      load_box(x, g.x, {k, work.row, work.batch}, Tile::tile_m, g.schedule.cluster.n > 1);
     }
   };
 
   struct consumer {
     PYTK_DEVICE static void setup(lcf::consumer_setup_args<layout> args) {
-      if constexpr (borrows_registers) kittens::warpgroup::increase_registers<consumer_registers>();
       const int lane = kittens::laneid();
       args.state.first_row = uniform_warp_id() / 4 * 64;
       args.state.frees_in_block = lane >= 2 ? -1 : in_pair(args.globals) ? lane : cluster_rank();
@@ -141,19 +168,21 @@ struct gemm_template {
       const void *x = &args.input.x, *w = &args.input.w;
       const auto a = Tile::operand_a::of(Tile::swapped ? w : x).skip_rows(args.state.first_row);
       const auto b = Tile::operand_b::of(Tile::swapped ? x : w);
-      Mainloop::step(args.state.sums, a, b, [&] { arrive_in_block(args.inputs_finished, args.state.frees_in_block); });
+      Mainloop::step(args.state.sums, a, b, args.state.mainloop, args.scratch.mainloop,
+                     [&] { arrive_in_block(args.inputs_finished, args.state.frees_in_block); });
     }
 
     PYTK_DEVICE static void finish(lcf::consumer_finish_args<layout> args) {
       const GemmGlobals& g = args.globals;
-      const Task& task = args.common;
-      tma::Corner at{task.tile_col * Tile::tile_n, task.tile_row * Tile::tile_m, task.batch};
+      const TileWork& work = args.common.work;
+      tma::Corner at{work.col, work.row, work.batch};
       (Tile::swapped ? at.col : at.row) += 16 * uniform_warp_id();
-      bool stores = at.row < g.m && at.col < g.n;
+      bool stores = at.row < work.end_row && at.col < g.n;
       if (g.schedule.cluster.k > 1) {
-        stores = SplitReduce<Tile>::run(g.schedule.cluster_size, stores, args.state.sums, args.scratch.split, args.finish);
+        stores = SplitReduce<Tile>::run(g.schedule.cluster_size, stores, args.state.sums, args.scratch.split,
+                                        args.finish);
       }
-      if (stores) Epilogue::finish(g, at, args.state.sums, args.scratch.epilogue);
+      if (stores) Epilogue::finish(g, work, at, args.state.sums, args.scratch.epilogue);
       if (kittens::laneid() < 2) kittens::arrive(args.finish_finished);
     }
   };

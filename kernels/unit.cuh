@@ -18,6 +18,13 @@ int get_kernel_handle(CUkernel* handle) {
   return cudaGetKernel(handle, Kernel);
 }
 
+template <auto Kernel>
+bool add_kernel(const char* name, int threads) {
+  unit_kernels().push_back(
+      {.name = name, .threads = threads, .blocks_per_sm = 1, .get_handle = get_kernel_handle<Kernel>});
+  return true;
+}
+
 template <class Template, class Driver>
 bool add_gemm(const char* name) {
   // An SM has 228 KB, of which each block pays 1 KB to the system. Static semaphores may take another.

@@ -33,6 +33,15 @@ def powers_of_two(*shape, device, dtype=torch.float32):
     return (2.0 ** torch.randint(-3, 3, shape)).to(dtype).to(device)
 
 
+def make_scale(operand, kind, dtype=torch.float32):
+    *leading, rows, k = operand.shape
+    groups, blocks = math.ceil(k / 128), math.ceil(rows / 128)
+    last = {"matrix": (1, 1), "row": (rows, 1), "group": (rows, groups), "block": (blocks, groups)}
+    return powers_of_two(
+        *(() if kind == "tensor" else (*leading, *last[kind])), device=operand.device, dtype=dtype
+    )
+
+
 def bits(tensor):
     return tensor.contiguous().view(torch.uint8).cpu()
 

@@ -19,7 +19,9 @@ def fp8_table(dtype):
     exponent, mantissa = (codes & 127) >> mantissa_bits, codes & (2**mantissa_bits - 1)
     fraction = mantissa / 2**mantissa_bits + (exponent > 0)
     size = fraction * 2.0 ** (np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1))
-    size = np.where(size <= largest, size, np.where((dtype == torch.float8_e5m2) & (mantissa == 0), np.inf, np.nan))
+    size = np.where(
+        size <= largest, size, np.where((dtype == torch.float8_e5m2) & (mantissa == 0), np.inf, np.nan)
+    )
     return np.where(codes < 128, size, -size)
 
 
@@ -53,12 +55,48 @@ def rounded(numbers, dtype):
     return np.where(np.abs(nearest) > FORMATS[dtype][2], np.copysign(np.inf, nearest), nearest)
 
 
+def full_scale(scale, operand):
+    """Group and block scales looked up for each element. Other scales already broadcast."""
+    found = values(scale)
+    if found.ndim >= 1 and found.shape[-1] != 1:
+        found = found[..., np.arange(operand.shape[-1]) // 128]
+    if found.ndim >= 2 and found.shape[-2] not in (1, operand.shape[-2]):
+        found = found[..., np.arange(operand.shape[-2]) // 128, :]
+    return found
+
+
 def gemm(x, w, x_scale=1.0, w_scale=1.0, bias=0.0, out_scale=1.0):
-    """The exact result and the sum of its terms' sizes. Scales must broadcast against their operands."""
-    left, right = values(x) * values(x_scale), np.swapaxes(values(w) * values(w_scale), -1, -2)
+    """The exact result and the sum of its terms' sizes. Row scales must be columns."""
+    left, right = values(x) * full_scale(x_scale, x), np.swapaxes(values(w) * full_scale(w_scale, w), -1, -2)
     offset, factor = values(bias), values(out_scale).item()
     with np.errstate(invalid="ignore"):
         return (left @ right + offset) * factor, (np.abs(left) @ np.abs(right) + np.abs(offset)) * abs(factor)
+
+
+def grouped_gemm(x, w, ends, x_scale=1.0, w_scale=1.0, bias=None):
+    left, right = values(x) * full_scale(x_scale, x), values(w) * full_scale(w_scale, w)
+    result = np.zeros((len(x), w.shape[1]))
+    for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        result[start:end] = left[start:end] @ right[group].T + (0 if bias is None else values(bias[group]))
+    return result
+
+
+def quantize(t, dtype, granularity):
+    numbers = values(t)
+    sizes = np.abs(numbers)
+    if granularity in ("tensor", "row"):
+        largest = sizes.max() if granularity == "tensor" else sizes.max(-1, keepdims=True)
+    else:
+        largest = np.maximum.reduceat(sizes, np.arange(0, t.shape[-1], 128), -1)
+        if granularity == "block":
+            largest = np.maximum.reduceat(largest, np.arange(0, t.shape[-2], 128), -2)
+    scale = np.maximum(
+        rounded(largest / (127 if dtype == torch.int8 else FORMATS[dtype][2]), torch.float32), 2.0**-126
+    )
+    scale = np.where(np.isfinite(largest), scale, np.nan)
+    divisor = full_scale(torch.from_numpy(scale), t)
+    quotient = rounded(np.where(np.isnan(divisor), 0, numbers / divisor), torch.float32)
+    return np.round(quotient) if dtype == torch.int8 else rounded(quotient, dtype), scale
 
 
 def assert_exact(out, x, w, **factors):

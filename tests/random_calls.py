@@ -5,7 +5,7 @@ import random
 
 import oracle
 import torch
-from inputs import E4M3, E5M2, OUT_TYPES, SCALE_TYPES, Guarded, bits, normal
+from inputs import E4M3, E5M2, OUT_TYPES, SCALE_TYPES, Guarded, bits, make_scale, normal
 
 import pytk
 
@@ -34,13 +34,15 @@ def restride(rng, tensor):
     return view.permute([order.index(dim) for dim in range(tensor.dim())]).copy_(tensor)
 
 
-def random_scale(rng, operand):
+def random_scale(rng, operand, kinds_along_k):
     """The argument, and the same scale in a form that broadcasts against its operand."""
-    kind = rng.choice(["none", "number", "tensor", "row", "row"])
+    kind = rng.choice(["none", "number", "tensor", "row", "row", *kinds_along_k])
     if kind in ("none", "number"):
         number = rng.uniform(0.1, 1)
         return (None, 1.0) if kind == "none" else (number, number)
-    shape = () if kind == "tensor" else (*operand.shape[:-1], 1)
+    shape = make_scale(operand, kind).shape
+    if kind == "block" and shape[-2:] == (1, operand.shape[-2]):
+        shape = ()  # it could also mean row scales
     scale = (torch.rand(shape) + 0.1).to(rng.choice(SCALE_TYPES)).to(operand.device)
     return restride(rng, scale), scale
 
@@ -56,8 +58,8 @@ def check_random_call(seed, device, limit):
     w = restride(rng, normal(*w_leading, n, k, device=device, dtype=w_type))
 
     given, meant = {}, {}
-    given["x_scale"], meant["x_scale"] = random_scale(rng, x)
-    given["w_scale"], meant["w_scale"] = random_scale(rng, w)
+    given["x_scale"], meant["x_scale"] = random_scale(rng, x, ["group"] * (x_type in (E4M3, E5M2)))
+    given["w_scale"], meant["w_scale"] = random_scale(rng, w, ["group", "block"] * (x_type in (E4M3, E5M2)))
     if rng.random() < 0.5:
         given["bias"] = meant["bias"] = restride(rng, torch.randn(n).to(rng.choice(SCALE_TYPES)).to(device))
     if rng.random() < 0.3 or x_type == torch.int8:

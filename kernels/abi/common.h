@@ -14,7 +14,9 @@ namespace pytk {
 
 enum class DType : int32_t { e4m3, e5m2, int8, fp16, bf16, fp32, int32, other };
 
-PYTK_SHARED constexpr int size_of(DType type) { return type <= DType::int8 ? 1 : type <= DType::bf16 ? 2 : 4; }
+PYTK_SHARED constexpr int size_of(DType type) {
+  return type <= DType::int8 ? 1 : type <= DType::bf16 ? 2 : 4;
+}
 
 template <class T>
 PYTK_SHARED constexpr T ceil_div(T a, T b) {
@@ -29,6 +31,9 @@ struct Factors {
   float value;
   DType type;
 };
+
+// Group scales cover this much of K, and block scales this many rows too.
+inline constexpr int scale_group = 128;
 
 // Adding it changes no value, not even the sign of a zero.
 inline constexpr float no_bias = -0.f;

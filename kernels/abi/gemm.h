@@ -17,7 +17,7 @@ PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
   return accumulator_cols < widest ? accumulator_cols : widest;
 }
 
-enum class Accumulation : int32_t { direct, promoted };
+enum class Accumulation : int32_t { direct, promoted, scaled };
 
 // The encodings of createpolicy's results for a whole access.
 enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
@@ -43,17 +43,40 @@ struct Input {
   int batch_step;  // 0 where one matrix serves every batch, else 1
 };
 
+// Scales that change along K. Rows are shifted first: by 7 for blocks, by 0 for groups.
+struct GroupFactors {
+  Factors factors;
+  int64_t k_stride;
+  int row_shift;
+};
+
+// In a grouped GEMM, matrix i of w serves the rows of x up to ends[i].
+struct Groups {
+  const int32_t* ends;  // null for a dense GEMM
+  int64_t stride;
+  int count;
+  bool zeroes_the_rest;  // rows after the last end are written as zeros, or else left alone
+};
+
+// A block's task, in elements.
+struct TileWork {
+  int batch, row, col, end_row;
+  int k_begin, k_iters;  // in stages
+  bool blank;            // its rows belong to no group
+};
+
 struct GemmGlobals {
   Input x, w;
   CUtensorMap out_map;  // set only where out.tma_cols is not 0
   Output out;
   Factors x_scale, w_scale, bias, out_scale;
+  GroupFactors x_groups, w_groups;
   DenseSchedule schedule;
-  int m, n;
+  Groups groups;
+  int m, n, k_groups;
   // What the copy engine delivers to a stage. An operand shorter than its tile fills only its own rows; the
   // rest hold stale values, whose results are never stored.
   int stage_bytes;
-  int debug;
 };
 
 }  // namespace pytk

@@ -44,7 +44,8 @@ bool read_flag(PyObject* object, const char* name) {
 
 int read_max_sms(PyObject* object) {
   if (object == Py_None) return 0;
-  if (!is_number(object, "Integral")) fail<TypeError>("max_sms must be an int or None; got ", torch::repr(object));
+  if (!is_number(object, "Integral"))
+    fail<TypeError>("max_sms must be an int or None; got ", torch::repr(object));
   const Py_ssize_t count = PyNumber_AsSsize_t(object, nullptr);
   if (PyErr_Occurred()) throw PythonError{};
   if (count < 1) fail<ValueError>("max_sms must be at least 1; got ", torch::repr(object));
@@ -55,7 +56,8 @@ std::optional<DType> read_out_dtype(PyObject* object) {
   if (object == Py_None) return std::nullopt;
   const DType type = torch::read_dtype(object, "out_dtype");
   if (type == DType::other) {
-    fail<TypeError>("out_dtype must be FP8, torch.bfloat16, torch.float16 or torch.float32; got ", torch::repr(object));
+    fail<TypeError>("out_dtype must be FP8, torch.bfloat16, torch.float16 or torch.float32; got ",
+                    torch::repr(object));
   }
   return type;
 }
@@ -65,13 +67,14 @@ std::optional<DType> read_out_dtype(PyObject* object) {
 GemmArguments GemmArguments::of(PyObject* tuple) {
   GemmArguments arguments;
   constexpr int count = sizeof arguments / sizeof(PyObject*);
-  if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != count) fail<TypeError>("a call is a tuple of ", count);
+  if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != count)
+    fail<TypeError>("a call is a tuple of ", count);
   std::memcpy(&arguments, PySequence_Fast_ITEMS(tuple), sizeof arguments);
   return arguments;
 }
 
 bool GemmArguments::needs_dispatcher() const {
-  PyObject* const tensors[] = {x, w, out, x_scale, w_scale, bias, out_scale};
+  PyObject* const tensors[] = {x, w, out, x_scale, w_scale, bias, out_scale, offsets};
   return torch::needs_dispatcher(tensors);
 }
 
@@ -81,6 +84,7 @@ GemmCall GemmArguments::read() const {
           .w = torch::read_tensor(w, "w"),
           .out = optional_tensor(out, "out"),
           .bias = optional_tensor(bias, "bias"),
+          .offsets = optional_tensor(offsets, "offsets"),
           .x_scale = read_scale(x_scale, "x_scale"),
           .w_scale = read_scale(w_scale, "w_scale"),
           .out_scale = read_scale(out_scale, "out_scale"),

@@ -9,7 +9,7 @@ namespace pytk {
 // The tuple that pytk._ops.call.GemmCall names, in its order.
 struct GemmArguments {
   PyObject *x, *w, *out, *x_scale, *w_scale, *bias, *out_scale;
-  PyObject *out_dtype, *fast_accum, *batch_invariant, *max_sms, *fp8_only;
+  PyObject *out_dtype, *fast_accum, *batch_invariant, *max_sms, *fp8_only, *offsets;
 
   static GemmArguments of(PyObject* tuple);
   bool needs_dispatcher() const;

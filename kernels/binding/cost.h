@@ -4,7 +4,7 @@
 
 namespace pytk {
 
-// The time that a config would take over `patches` cluster-sized pieces of work.
-double predict_microseconds(const Workload& work, const Machine& machine, const Config& config, int patches);
+// The time that a config would take.
+double predict_microseconds(const Config& config, const Machine& machine);
 
 }  // namespace pytk

@@ -30,7 +30,10 @@ const Device& Device::at(int ordinal) {
   const bool is_hopper = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9 &&
                          attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) == 0;
   const int sms = attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  return devices[ordinal] = {ordinal, handle, sms, is_hopper};
+  // Kilohertz and bits, at two transfers a cycle.
+  const double bytes_per_us = attribute(handle, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3 *
+                              attribute(handle, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 4;
+  return devices[ordinal] = {ordinal, handle, sms, bytes_per_us, is_hopper};
 }
 
 DeviceGuard::DeviceGuard(const Device& device) {

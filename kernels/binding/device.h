@@ -8,6 +8,7 @@ struct Device {
   int ordinal;
   CUdevice handle;
   int sms;
+  double bytes_per_us;  // from device memory, on paper
   bool is_hopper;
 
   static const Device& at(int ordinal);

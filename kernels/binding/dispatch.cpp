@@ -11,7 +11,7 @@ namespace {
 std::string builtin_unit_path;
 
 Machine measure(const Device& device) {
-  Machine machine{.sms = device.sms};
+  Machine machine{.sms = device.sms, .bytes_per_us = device.bytes_per_us};
   for (const Kernel& kernel : builtin_kernels()) {
     int* resident = machine.resident[kernel.info.blocks_per_sm];
     if (!kernel.info.gemm || resident[1]) continue;
@@ -27,20 +27,20 @@ Machine measure(const Device& device) {
 Config plan(const Device& device, const Workload& work) {
   struct Entry {
     const Device* device;
-    Workload work;
     Config config;
   };
   constexpr int slot_bits = 10;
   static Entry table[1 << slot_bits];
   uint64_t hash = device.ordinal;
-  for (int field : {work.m, work.n, work.k, work.batches, int(work.x_type), int(work.accumulation), work.out_bytes}) {
+  for (int field :
+       {work.m, work.n, work.k, work.batches, int(work.x_type), int(work.accumulation), work.out_bytes}) {
     hash = (hash ^ field) * 0x9e3779b97f4a7c15;
   }
   Entry& entry = table[hash >> (64 - slot_bits)];
-  if (entry.device != &device || entry.work != work) {
+  if (entry.device != &device || entry.config.work != work) {
     const auto configs = candidates(work, machine_of(device), builtin_kernels());
     if (configs.empty()) fail<RuntimeError>("pytk: no built-in kernel serves this call");
-    entry = {&device, work, configs.front()};
+    entry = {&device, configs.front()};
   }
   return entry.config;
 }
@@ -54,32 +54,45 @@ std::span<const Kernel> builtin_kernels() {
   return kernels;
 }
 
+const Kernel& builtin_kernel(const std::string& name) {
+  for (const Kernel& kernel : builtin_kernels()) {
+    if (!kernel.info.gemm && kernel.info.name == name) return kernel;
+  }
+  fail<RuntimeError>("pytk: there is no built-in kernel ", name);
+}
+
 Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLayout& layout) {
   return {.x_type = call.x.type,
           .w_type = call.w.type,
-          .accumulation = is_fp8(call.x.type) && !call.fast_accum ? Accumulation::promoted : Accumulation::direct,
+          .accumulation = problem.scales_along_k()                  ? Accumulation::scaled
+                          : is_fp8(call.x.type) && !call.fast_accum ? Accumulation::promoted
+                                                                    : Accumulation::direct,
           .out_bytes = size_of(problem.out_type),
           .batches = int(layout.batches),
           .m = int(layout.m),
           .n = int(problem.n),
           .k = int(problem.k),
+          .groups = layout.groups.count,
           .max_sms = call.max_sms,
           .w_transposed = layout.w_transposed,
-          // Every tile shape sums K in the same order, so only a split can change a row's bits. Integers never change.
-          .may_split_k = !call.batch_invariant || call.x.type == DType::int8};
+          // Every tile shape sums K in the same order, so only a split can change a row's bits. Integers
+          // never change.
+          .may_split_k = !call.batch_invariant || call.x.type == DType::int8,
+          .w_group_scales = problem.w_scale.kind == ScaleShape::group};
 }
 
 const Machine& machine_of(const Device& device) {
   static std::map<int, Machine> machines;
   const auto known = machines.find(device.ordinal);
-  return known != machines.end() ? known->second : machines.emplace(device.ordinal, measure(device)).first->second;
+  return known != machines.end() ? known->second
+                                 : machines.emplace(device.ordinal, measure(device)).first->second;
 }
 
 void launch_gemm(const Device& device, CUstream stream, const GemmLayout& layout, const Workload& work,
                  const Config* forced) {
   const DeviceGuard guard(device);
   const Config config = forced ? *forced : plan(device, work);
-  const GemmGlobals globals = build_globals(layout, work, config);
+  const GemmGlobals globals = build_globals(layout, config);
   // A kernel that started early would sit on the SMs that max_sms is meant to leave free.
   const LaunchShape shape{config.blocks(), config.cluster.size(), work.max_sms == 0};
   config.kernel->launch(device, stream, shape, &globals);

@@ -9,6 +9,7 @@ namespace pytk {
 // The library is opened on first use.
 void set_builtin_unit(std::string path);
 std::span<const Kernel> builtin_kernels();
+const Kernel& builtin_kernel(const std::string& name);
 
 Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLayout& layout);
 

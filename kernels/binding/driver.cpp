@@ -21,7 +21,8 @@ Driver open_driver() {
 #define PYTK_QUOTE(name) #name
 #define PYTK_FIND(name) calls.name = reinterpret_cast<decltype(calls.name)>(find(library, PYTK_QUOTE(name)));
   PYTK_DRIVER_CALLS(PYTK_FIND)
-  if (const CUresult result = calls.cuInit(0)) fail<RuntimeError>("pytk: cuInit failed with code ", int(result));
+  if (const CUresult result = calls.cuInit(0))
+    fail<RuntimeError>("pytk: cuInit failed with code ", int(result));
   return calls;
 }
 

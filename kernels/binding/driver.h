@@ -5,20 +5,20 @@
 
 namespace pytk {
 
-#define PYTK_DRIVER_CALLS(X)       \
-  X(cuInit)                        \
-  X(cuGetErrorString)              \
-  X(cuDeviceGet)                   \
-  X(cuDeviceGetAttribute)          \
-  X(cuDevicePrimaryCtxRetain)      \
-  X(cuCtxGetDevice)                \
-  X(cuCtxPushCurrent)              \
-  X(cuCtxPopCurrent)               \
-  X(cuKernelGetFunction)           \
-  X(cuKernelSetAttribute)          \
-  X(cuOccupancyMaxActiveClusters)  \
+#define PYTK_DRIVER_CALLS(X)           \
+  X(cuInit)                            \
+  X(cuGetErrorString)                  \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetAttribute)              \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuCtxGetDevice)                    \
+  X(cuCtxPushCurrent)                  \
+  X(cuCtxPopCurrent)                   \
+  X(cuKernelGetFunction)               \
+  X(cuKernelSetAttribute)              \
+  X(cuOccupancyMaxActiveClusters)      \
   X(cuThreadExchangeStreamCaptureMode) \
-  X(cuTensorMapEncodeTiled)        \
+  X(cuTensorMapEncodeTiled)            \
   X(cuLaunchKernelEx)
 
 struct Driver {

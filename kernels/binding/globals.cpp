@@ -18,7 +18,8 @@ int describe_input(Input& input, const Matrices& matrices, int tile_rows, int sh
 
 // Its rows run along K, so every one of them counts, and those past the end must be loaded as zeros.
 int describe_transposed(Input& input, const Matrices& matrices, int tile_n, int sharers, bool read_once) {
-  input = {encode_tensor_map(matrices, 64 / sharers, 64), read_once ? L2Policy::evict_first : L2Policy::normal, matrices.batches > 1};
+  input = {encode_tensor_map(matrices, 64 / sharers, 64),
+           read_once ? L2Policy::evict_first : L2Policy::normal, matrices.batches > 1};
   return tile_n;
 }
 
@@ -29,12 +30,14 @@ void describe_output(GemmGlobals& globals, const Workload& work, const GemmTrait
   // The copy engine stores whole 16-byte pieces, so it would write past a row that ends inside one.
   out.tma_cols = int64_t{work.n} * size_of(out.type) % 16 ? work.n : std::numeric_limits<int>::max();
   const int width = chunk_width(traits.swapped ? traits.tile_m : traits.tile_n, size_of(out.type));
-  globals.out_map = traits.swapped ? encode_tensor_map(matrices, width, 16) : encode_tensor_map(matrices, 16, width);
+  globals.out_map =
+      traits.swapped ? encode_tensor_map(matrices, width, 16) : encode_tensor_map(matrices, 16, width);
 }
 
 }  // namespace
 
-GemmGlobals build_globals(const GemmLayout& layout, const Workload& work, const Config& config) {
+GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
+  const Workload& work = config.work;
   const GemmTraits& traits = *config.kernel->info.gemm;
   const ClusterShape& cluster = config.cluster;
   GemmGlobals globals{.out = layout.out,
@@ -42,13 +45,19 @@ GemmGlobals build_globals(const GemmLayout& layout, const Workload& work, const 
                       .w_scale = layout.w_scale,
                       .bias = layout.bias,
                       .out_scale = layout.out_scale,
-                      .schedule = config.schedule(work),
+                      .x_groups = layout.x_groups,
+                      .w_groups = layout.w_groups,
+                      .schedule = config.schedule(),
+                      .groups = layout.groups,
                       .m = work.m,
-                      .n = work.n, .debug = config.debug};
-  const bool x_once = work.n <= traits.tile_n * cluster.n && layout.x.batches == work.batches && !(config.debug & 1);
-  const bool w_once = work.m <= traits.tile_m * cluster.m && layout.w.batches == work.batches && !(config.debug & 1);
+                      .n = work.n,
+                      .k_groups = ceil_div(work.k, scale_group)};
+  const bool x_once = work.n <= traits.tile_n * cluster.n && layout.x.batches == work.batches;
+  const bool w_once =
+      work.m / layout.w.batches * work.batches <= traits.tile_m * cluster.m / (work.groups ? 2 : 1);
   const int x_rows = describe_input(globals.x, layout.x, traits.tile_m, cluster.n, x_once);
-  const int w_rows = (traits.w_transposed ? describe_transposed : describe_input)(globals.w, layout.w, traits.tile_n, cluster.m, w_once);
+  const int w_rows = (traits.w_transposed ? describe_transposed : describe_input)(
+      globals.w, layout.w, traits.tile_n, cluster.m, w_once);
   globals.stage_bytes = (x_rows + w_rows) * traits.tile_k * size_of(traits.x_type);
   describe_output(globals, work, traits);
   return globals;

@@ -49,8 +49,8 @@ void Kernel::prepare(const Device& device) const {
     fail<RuntimeError>("pytk: CUDA error ", error, " while loading kernel ", info.name,
                        ". The NVIDIA driver must support CUDA ", CUDA_VERSION / 1000, ", which built pytk");
   }
-  check(driver().cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, info.shared_bytes, handle_,
-                                      device.handle),
+  check(driver().cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, info.shared_bytes,
+                                      handle_, device.handle),
         "raising a kernel's shared-memory limit");
   CUfunction loaded;
   check(driver().cuKernelGetFunction(&loaded, handle_), "loading a kernel");
@@ -71,7 +71,8 @@ int Kernel::resident_clusters(const Device& device, int cluster_size) const {
   return clusters;
 }
 
-void Kernel::launch(const Device& device, CUstream stream, const LaunchShape& shape, const void* globals) const {
+void Kernel::launch(const Device& device, CUstream stream, const LaunchShape& shape,
+                    const void* globals) const {
   prepare(device);
   LaunchConfig config(info, stream);
   config.gridDimX = shape.blocks;

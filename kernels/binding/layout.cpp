@@ -1,5 +1,7 @@
 #include "layout.h"
 
+#include <utility>
+
 namespace pytk {
 namespace {
 
@@ -49,6 +51,9 @@ class LayoutBuilder {
     layout_.w_scale = factors(call_.w_scale.tensor, call_.w_scale.value, problem_.w_scale);
     layout_.bias = factors(call_.bias, no_bias, problem_.bias);
     layout_.out_scale = factors(call_.out_scale.tensor, call_.out_scale.value, {});
+    layout_.x_groups = move_to_mainloop(layout_.x_scale, call_.x_scale.tensor, problem_.x_scale);
+    layout_.w_groups = move_to_mainloop(layout_.w_scale, call_.w_scale.tensor, problem_.w_scale);
+    place_groups();
     return std::move(layout_);
   }
 
@@ -57,7 +62,8 @@ class LayoutBuilder {
 
   Matrices input(const Tensor& tensor, int64_t batches, int64_t rows, std::optional<RowStrides> strides) {
     const RowStrides used = strides.value_or(RowStrides{});
-    const Matrices matrices{tensor.data, tensor.type, used.batch ? batches : 1, rows, problem_.k, used.batch, used.row};
+    const Matrices matrices{tensor.data, tensor.type, used.batch ? batches : 1, rows, problem_.k,
+                            used.batch,  used.row};
     if (tensor.negated) {
       copy(tensor, lazily_negated);
     } else if (!strides) {
@@ -72,13 +78,15 @@ class LayoutBuilder {
 
   void place_w() {
     const Tensor& w = call_.w;
-    const int64_t batch_stride = problem_.batched ? *w.fold(0, 1) : 0;
-    const Matrices transposed{w.data,     w.type,       batch_stride ? problem_.batches : 1, problem_.k,
-                              problem_.n, batch_stride, w.strides[-1]};
+    const int64_t batch_stride = *w.fold(0, w.dims() - 2);
+    const Matrices transposed{w.data,       w.type,     batch_stride ? problem_.w_matrices : 1,
+                              problem_.k,   problem_.n, batch_stride,
+                              w.strides[-1]};
     layout_.w_transposed = size_of(w.type) == 2 && !w.negated && w.strides[-1] != 1 &&
                            (w.strides[-2] == 1 || problem_.n == 1) && transposed.aligned();
-    layout_.w = layout_.w_transposed ? transposed
-                                     : input(w, problem_.batches, problem_.n, RowStrides{batch_stride, w.strides[-2]});
+    layout_.w = layout_.w_transposed
+                    ? transposed
+                    : input(w, problem_.w_matrices, problem_.n, RowStrides{batch_stride, w.strides[-2]});
   }
 
   void place_out() {
@@ -96,7 +104,22 @@ class LayoutBuilder {
     const bool follows_x = !problem_.batched && shape.rows_end == leading_;
     if (follows_x) shape.rows_begin = cut_;
     Factors& scale = layout_.x_scale = factors(tensor, call_.x_scale.value, shape);
-    if (!problem_.batched && !follows_x) scale.batch_stride = layout_.m * scale.row_stride;
+    if (cut_ > 0 && !problem_.batched && !follows_x) scale.batch_stride = layout_.m * scale.row_stride;
+  }
+
+  // Scales that change along K are the main loop's business, and leave the epilogue a scale of 1.
+  static GroupFactors move_to_mainloop(Factors& scale, const Tensor& tensor, const ScaleShape& shape) {
+    if (!shape.along_k()) return {.factors = {.type = DType::fp32}};
+    return {std::exchange(scale, {.value = 1}), tensor.strides[-1], shape.kind == ScaleShape::block ? 7 : 0};
+  }
+
+  void place_groups() {
+    const Tensor& offsets = call_.offsets;
+    layout_.groups = {};
+    if (!offsets) return;
+    if (offsets.negated) copy(offsets, lazily_negated);
+    layout_.groups = {reinterpret_cast<const int32_t*>(offsets.data), offsets.strides[0],
+                      int(problem_.w_matrices), !call_.out};
   }
 
   Factors factors(const Tensor& tensor, float otherwise, const ScaleShape& shape) {
@@ -106,7 +129,8 @@ class LayoutBuilder {
       copy(tensor, tensor.negated ? lazily_negated : uneven_rows);
       return {};
     }
-    return {.data = tensor.data, .batch_stride = strides->batch, .row_stride = strides->row, .type = tensor.type};
+    return {
+        .data = tensor.data, .batch_stride = strides->batch, .row_stride = strides->row, .type = tensor.type};
   }
 
   const GemmCall& call_;
@@ -117,6 +141,8 @@ class LayoutBuilder {
 
 }  // namespace
 
-GemmLayout lay_out(const GemmCall& call, const Problem& problem) { return LayoutBuilder(call, problem).build(); }
+GemmLayout lay_out(const GemmCall& call, const Problem& problem) {
+  return LayoutBuilder(call, problem).build();
+}
 
 }  // namespace pytk

@@ -15,12 +15,15 @@ struct Copy {
 };
 
 struct GemmLayout {
-  // Leading dimensions that do not fold into one stride run as batches, so these may differ from the problem's.
+  // Leading dimensions that do not fold into one stride run as batches, so these may differ from the
+  // problem's.
   int64_t batches, m;
   Matrices x, w;  // w is [K, N] where it is transposed
   bool w_transposed;
   Output out;
   Factors x_scale, w_scale, bias, out_scale;
+  GroupFactors x_groups, w_groups;
+  Groups groups;
   // These must be repacked first. Until then the fields above are good only for planning.
   std::vector<Copy> copies;
 };

@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "dispatch.h"
+#include "quantize.h"
 
 namespace py = pybind11;
 
@@ -49,21 +50,14 @@ struct CheckedGemm {
   }
 };
 
-// A forced config must be one of the call's own candidates, or the kernel would misread its tensors.
-void check_forced(const CheckedGemm& checked, const Config& forced) {
-  for (const Config& config : checked.configs(0)) {
-    if (config.kernel == forced.kernel && config.cluster == forced.cluster && config.clusters == forced.clusters) return;
-  }
-  fail<ValueError>("config ", forced.kernel->info.name, " is not a candidate for this call");
-}
-
 // Returns out, or None where the call needs more than one launch on Hopper.
 py::object launch(const GemmArguments& arguments, const Config* forced) {
   const CheckedGemm checked(arguments);
   if (!checked.hopper || !checked.has_work()) return py::none();
   GemmLayout layout = lay_out(checked.call, checked.problem);
   if (!layout.copies.empty()) return py::none();
-  if (forced && !(forced->debug & 16)) check_forced(checked, *forced);
+  const Workload work = workload_of(checked.call, checked.problem, layout);
+  if (forced && forced->work != work) fail<ValueError>("this config was planned for another call");
 
   auto out = py::reinterpret_borrow<py::object>(arguments.out);
   if (checked.call.out) {
@@ -73,8 +67,7 @@ py::object launch(const GemmArguments& arguments, const Config* forced) {
         torch::new_empty(arguments.x, checked.problem.out_sizes, checked.problem.out_type).release());
     layout.out.data = torch::read_tensor(out.ptr(), "out").data;
   }
-  launch_gemm(*checked.hopper, torch::current_stream(checked.hopper->ordinal), layout,
-              workload_of(checked.call, checked.problem, layout), forced);
+  launch_gemm(*checked.hopper, torch::current_stream(checked.hopper->ordinal), layout, work, forced);
   return out;
 }
 
@@ -89,9 +82,10 @@ py::object gemm(py::handle call) {
 }
 
 py::object fp8_gemm(py::handle a, py::handle b, py::handle c) {
-  if (!torch::is_tensor(c.ptr())) fail<TypeError>("out must be a torch.Tensor; got ", Py_TYPE(c.ptr())->tp_name);
+  if (!torch::is_tensor(c.ptr()))
+    fail<TypeError>("out must be a torch.Tensor; got ", Py_TYPE(c.ptr())->tp_name);
   const py::none none;
-  return gemm(py::make_tuple(a, b, c, none, none, none, none, none, false, false, none, true));
+  return gemm(py::make_tuple(a, b, c, none, none, none, none, none, false, false, none, true, none));
 }
 
 void translate(std::exception_ptr error) {
@@ -103,16 +97,21 @@ void translate(std::exception_ptr error) {
   }
 }
 
-py::tuple extents(const ScaleShape& shape) { return py::make_tuple(shape.batches, shape.rows, shape.k_groups); }
+py::tuple extents(const ScaleShape& shape) {
+  return py::make_tuple(shape.batches, shape.rows, shape.k_groups);
+}
 
 void bind_checked(py::module_& module) {
   using Self = const CheckedGemm&;
   py::class_<CheckedGemm>(module, "_CheckedGemm")
       .def(py::init([](py::handle call) { return CheckedGemm(GemmArguments::of(call.ptr())); }))
-      .def_property_readonly("sizes", [](Self self) {
-        return py::make_tuple(self.problem.batches, self.problem.m, self.problem.n, self.problem.k);
-      })
-      .def_property_readonly("out_dtype", [](Self self) { return py::handle(torch::dtype_object(self.problem.out_type)); })
+      .def_property_readonly("sizes",
+                             [](Self self) {
+                               return py::make_tuple(self.problem.batches, self.problem.m, self.problem.n,
+                                                     self.problem.k);
+                             })
+      .def_property_readonly("out_dtype",
+                             [](Self self) { return py::handle(torch::dtype_object(self.problem.out_type)); })
       .def_property_readonly("x_scale_extents", [](Self self) { return extents(self.problem.x_scale); })
       .def_property_readonly("w_scale_extents", [](Self self) { return extents(self.problem.w_scale); })
       .def_property_readonly("bias_extents", [](Self self) { return extents(self.problem.bias); })
@@ -120,7 +119,7 @@ void bind_checked(py::module_& module) {
       .def("copies", &CheckedGemm::copies)
       .def("configs", &CheckedGemm::configs, py::arg("modelled_sms") = 132)
       .def("tasks", [](Self self, const Config& config) {
-        const DenseSchedule schedule = config.schedule(self.workload());
+        const DenseSchedule schedule = config.schedule();
         std::vector<std::tuple<int, int, int, int, int, int>> tasks;
         for (int block = 0; block < config.blocks(); ++block) {
           Task task;
@@ -136,20 +135,45 @@ void bind_config(py::module_& module) {
   using Self = const Config&;
   py::class_<Config>(module, "_Config")
       .def_property_readonly("kernel", [](Self self) { return self.kernel->info.name; })
-      .def_property_readonly("tile", [](Self self) {
-        const GemmTraits& traits = *self.kernel->info.gemm;
-        return py::make_tuple(traits.tile_m, traits.tile_n, traits.tile_k);
-      })
+      .def_property_readonly("tile",
+                             [](Self self) {
+                               const GemmTraits& traits = *self.kernel->info.gemm;
+                               return py::make_tuple(traits.tile_m, traits.tile_n, traits.tile_k);
+                             })
       .def_property_readonly("stages", [](Self self) { return self.kernel->info.gemm->stages; })
       .def_property_readonly("threads", [](Self self) { return self.kernel->info.threads; })
       .def_property_readonly("shared_bytes", [](Self self) { return self.kernel->info.shared_bytes; })
-      .def_property_readonly("cluster", [](Self self) { return py::make_tuple(self.cluster.m, self.cluster.n, self.cluster.k); })
+      .def_property_readonly(
+          "cluster", [](Self self) { return py::make_tuple(self.cluster.m, self.cluster.n, self.cluster.k); })
       .def_property_readonly("blocks", &Config::blocks)
-      .def_readwrite("band", &Config::band)
-      .def_readwrite("clusters", &Config::clusters)
-      .def_readwrite("debug", &Config::debug)
-      .def("copy", [](Self self) { return self; })
       .def_readonly("microseconds", &Config::microseconds);
+}
+
+void bind_quantize(py::module_& module) {
+  const auto read = [](py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
+    return QuantizeTensors{torch::read_tensor(wide.ptr(), "t"), torch::read_tensor(narrow.ptr(), "data"),
+                           torch::read_tensor(scale.ptr(), "scale"),
+                           granularity == "block" ? scale_group : 1};
+  };
+  module.def("_quantize", [=](py::handle wide, py::handle narrow, py::handle scale,
+                              const std::string& granularity, py::handle maxima) {
+    const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
+    const int device = tensors.wide.place.index;
+    launch_quantize(Device::at(device), torch::current_stream(device), tensors, granularity,
+                    maxima.is_none() ? Tensor{} : torch::read_tensor(maxima.ptr(), "maxima"));
+  });
+  module.def("_dequantize",
+             [=](py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
+               const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
+               const int device = tensors.wide.place.index;
+               launch_dequantize(Device::at(device), torch::current_stream(device), tensors);
+             });
+  module.def("_is_on_hopper", [](py::handle tensor, const char* name) {
+    return hopper_of(torch::read_tensor(tensor.ptr(), name)) != nullptr;
+  });
+  module.def("_needs_dispatcher", [](const py::tuple& tensors) {
+    return torch::needs_dispatcher({PySequence_Fast_ITEMS(tensors.ptr()), tensors.size()});
+  });
 }
 
 }  // namespace
@@ -160,21 +184,24 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_config(module);
   bind_checked(module);
+  bind_quantize(module);
   module.def("fp8_gemm", fp8_gemm, py::arg("A"), py::arg("B"), py::arg("C"),
              "C = A @ B.T for FP8 tensors A and B, with every check of pytk.fp8_gemm. Returns C.");
   module.def("_gemm", gemm);
   module.def(
-      "_launch_gemm", [](py::handle call, const Config* config) { return launch(GemmArguments::of(call.ptr()), config); },
+      "_launch_gemm",
+      [](py::handle call, const Config* config) { return launch(GemmArguments::of(call.ptr()), config); },
       py::arg("call"), py::arg("config") = nullptr);
   module.def("_are_plain_tensors", [](const std::vector<py::handle>& tensors) {
-    return !torch::is_transforming() && std::ranges::all_of(tensors, [](py::handle t) { return torch::is_plain(t.ptr()); });
+    return !torch::is_transforming() &&
+           std::ranges::all_of(tensors, [](py::handle t) { return torch::is_plain(t.ptr()); });
   });
   module.def("_default_out_dtype", [](py::handle input, bool adjusted) {
-    return py::handle(torch::dtype_object(default_out_type(torch::read_dtype(input.ptr(), "x's dtype"), adjusted)));
+    return py::handle(
+        torch::dtype_object(default_out_type(torch::read_dtype(input.ptr(), "x's dtype"), adjusted)));
   });
   module.def("_set_general_path", [](py::object path) { general_path = path.release(); });
   module.def("_set_builtin_unit", set_builtin_unit);
-  module.def("_resident", [](int d) { const DeviceGuard g(Device::at(d)); auto& m = machine_of(Device::at(d)); return std::vector<int>(&m.resident[1][0], &m.resident[1][0] + 18); });
   module.def("_kernel_names", [] {
     std::vector<std::string> names;
     for (const Kernel& kernel : builtin_kernels()) names.push_back(kernel.info.name);

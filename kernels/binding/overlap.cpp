@@ -18,11 +18,13 @@ struct Runs {
   Step steps[max_dims];
   int step_count = 0;
 
-  explicit Runs(const Tensor& tensor) : start(reinterpret_cast<int64_t>(tensor.data)), length(size_of(tensor.type)) {
+  explicit Runs(const Tensor& tensor)
+      : start(reinterpret_cast<int64_t>(tensor.data)), length(size_of(tensor.type)) {
     Step all[max_dims];
     int count = 0;
     for (int dim = 0; dim < tensor.dims(); ++dim) {
-      if (tensor.sizes[dim] > 1 && tensor.strides[dim]) all[count++] = {tensor.strides[dim] * length, tensor.sizes[dim]};
+      if (tensor.sizes[dim] > 1 && tensor.strides[dim])
+        all[count++] = {tensor.strides[dim] * length, tensor.sizes[dim]};
     }
     std::stable_sort(all, all + count, [](Step a, Step b) { return a.stride < b.stride; });
     for (const Step& step : std::span(all, count)) {
@@ -38,7 +40,8 @@ struct Runs {
     std::vector<int64_t> starts{start};
     for (const Step& step : std::span(steps, step_count)) {
       const size_t before = starts.size();
-      for (size_t i = before; i < before * step.count; ++i) starts.push_back(starts[i - before] + step.stride);
+      for (size_t i = before; i < before * step.count; ++i)
+        starts.push_back(starts[i - before] + step.stride);
     }
     std::ranges::sort(starts);
     return starts;
@@ -69,7 +72,8 @@ bool overlaps_itself(const Tensor& tensor) {
   if (tensor.numel() > tensor.span()) return true;
   const Runs runs(tensor);
   const auto starts = runs.sorted_starts();
-  return std::ranges::adjacent_find(starts, [&](int64_t a, int64_t b) { return b - a < runs.length; }) != starts.end();
+  return std::ranges::adjacent_find(starts, [&](int64_t a, int64_t b) { return b - a < runs.length; }) !=
+         starts.end();
 }
 
 bool share_memory(const Tensor& out, const Tensor& input) {

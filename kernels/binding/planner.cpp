@@ -9,8 +9,9 @@ namespace pytk {
 namespace {
 
 bool serves(const GemmTraits& traits, const Workload& work) {
-  return traits.x_type == work.x_type && traits.w_type == work.w_type && traits.accumulation == work.accumulation &&
-         traits.w_transposed == work.w_transposed;
+  return traits.x_type == work.x_type && traits.w_type == work.w_type &&
+         traits.accumulation == work.accumulation && traits.w_transposed == work.w_transposed &&
+         (traits.swapped || !work.w_group_scales);
 }
 
 std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {
@@ -25,7 +26,8 @@ std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workloa
 // A wave reads least when it covers a square, so a band is as tall as that square.
 int choose_band(const GemmTraits& traits, const Config& config, int patch_rows) {
   const double side = std::sqrt(double(config.blocks()) * traits.tile_m * traits.tile_n);
-  const int bands = std::max(1, int(std::lround(double(patch_rows) * traits.tile_m * config.cluster.m / side)));
+  const int bands =
+      std::max(1, int(std::lround(double(patch_rows) * traits.tile_m * config.cluster.m / side)));
   return ceil_div(patch_rows, bands);
 }
 
@@ -34,23 +36,43 @@ int choose_band(const GemmTraits& traits, const Config& config, int patch_rows) 
 Machine Machine::modelled(int sms) {
   // A cluster cannot span two of the chip's eight groups of SMs.
   constexpr int groups = 8;
-  Machine machine{.sms = sms};
+  Machine machine{.sms = sms, .bytes_per_us = 3.35e6};
   for (int group = 0; group < groups; ++group) {
     const int in_group = (sms / 2 + group) / groups * 2 + (group == 0 ? sms % 2 : 0);
     for (int per_sm : {1, 2}) {
-      for (int size = 1; size <= max_cluster_size; ++size) machine.resident[per_sm][size] += in_group * per_sm / size;
+      for (int size = 1; size <= max_cluster_size; ++size)
+        machine.resident[per_sm][size] += in_group * per_sm / size;
     }
   }
   return machine;
 }
 
-DenseSchedule Config::schedule(const Workload& work) const {
+double Workload::input_bytes() const {
+  return (double(m) + double(n) * std::clamp(groups, 1, m)) * batches * k * size_of(x_type);
+}
+
+int Workload::most_patches(const GemmTraits& traits, const ClusterShape& cluster) const {
+  // Each group's end may cut a patch in two.
+  const int rows = ceil_div(m, traits.tile_m * cluster.m) + std::min(groups, m - 1);
+  return batches * rows * ceil_div(n, traits.tile_n * cluster.n);
+}
+
+double Workload::expected_patches(const GemmTraits& traits, const ClusterShape& cluster) const {
+  if (groups <= 1)
+    return double(batches) * ceil_div(m, traits.tile_m * cluster.m) * ceil_div(n, traits.tile_n * cluster.n);
+  // Uneven groups waste half a patch each, and a group that is not empty takes at least one.
+  const double used = std::min(groups, m), filled = m / used / (traits.tile_m * cluster.m);
+  return used * (filled + 0.5 + 0.5 * std::exp(-2 * filled)) * ceil_div(n, traits.tile_n * cluster.n);
+}
+
+DenseSchedule Config::schedule() const {
   const GemmTraits& traits = *kernel->info.gemm;
   return DenseSchedule::make(work.batches, ceil_div(work.m, traits.tile_m), ceil_div(work.n, traits.tile_n),
                              work.k_iters(traits), cluster, clusters, band);
 }
 
-std::vector<Config> candidates(const Workload& work, const Machine& machine, std::span<const Kernel> kernels) {
+std::vector<Config> candidates(const Workload& work, const Machine& machine,
+                               std::span<const Kernel> kernels) {
   std::vector<Config> configs;
   for (const Kernel& kernel : kernels) {
     if (!kernel.info.gemm || !serves(*kernel.info.gemm, work)) continue;
@@ -59,13 +81,12 @@ std::vector<Config> candidates(const Workload& work, const Machine& machine, std
       int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
       // Nothing makes two blocks share an SM, so under a limit each block counts as one.
       if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
-      const int patch_rows = ceil_div(work.m, traits.tile_m * cluster.m);
-      const int patches = work.batches * patch_rows * ceil_div(work.n, traits.tile_n * cluster.n);
+      const int patches = work.most_patches(traits, cluster);
       // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
       if (room < (cluster.k > 1 ? patches : 1)) continue;
-      Config config{.kernel = &kernel, .cluster = cluster, .clusters = std::min(patches, room)};
-      config.band = choose_band(traits, config, patch_rows);
-      config.microseconds = predict_microseconds(work, machine, config, patches);
+      Config config{.work = work, .kernel = &kernel, .cluster = cluster, .clusters = std::min(patches, room)};
+      config.band = choose_band(traits, config, ceil_div(work.m, traits.tile_m * cluster.m));
+      config.microseconds = predict_microseconds(config, machine);
       configs.push_back(config);
     }
   }

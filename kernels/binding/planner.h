@@ -11,6 +11,7 @@ namespace pytk {
 
 struct Machine {
   int sms;
+  double bytes_per_us;  // from device memory
   // Clusters that fit at once, by blocks per SM (1 or 2) and cluster size.
   int resident[3][max_cluster_size + 1];
 
@@ -24,23 +25,30 @@ struct Workload {
   Accumulation accumulation;
   int out_bytes;
   int batches, m, n, k;
+  int groups;   // 0 for a dense GEMM; otherwise m counts the rows of all of them
   int max_sms;  // 0 for all
   bool w_transposed, may_split_k;
+  bool w_group_scales;  // each row of w has its own scales along K
 
   bool operator==(const Workload&) const = default;
   int k_iters(const GemmTraits& traits) const { return ceil_div(k, traits.tile_k); }
+  double input_bytes() const;
+
+  // Cluster-sized pieces of work. A grouped GEMM's offsets are unknown here, so it has a bound and a guess.
+  int most_patches(const GemmTraits& traits, const ClusterShape& cluster) const;
+  double expected_patches(const GemmTraits& traits, const ClusterShape& cluster) const;
 };
 
 struct Config {
+  Workload work;
   const Kernel* kernel;
   ClusterShape cluster;
   int clusters;
-  int band;  // rows of patches that the schedule walks together
+  int band;             // rows of patches that the schedule walks together
   double microseconds;  // predicted
-  int debug = 0;
 
   int blocks() const { return clusters * cluster.size(); }
-  DenseSchedule schedule(const Workload& work) const;
+  DenseSchedule schedule() const;
 };
 
 // Every legal way to run the workload, fastest first.

@@ -11,41 +11,61 @@ namespace {
 void check_input_types(const GemmCall& call) {
   for (const Tensor* input : {&call.x, &call.w}) {
     if (is_fp8(input->type)) continue;
-    const bool gemm_takes_it = input->type == DType::fp16 || input->type == DType::bf16 || input->type == DType::int8;
+    const bool gemm_takes_it =
+        input->type == DType::fp16 || input->type == DType::bf16 || input->type == DType::int8;
     if (call.fp8_only) {
-      fail<TypeError>(input->name, " must be torch.float8_e4m3fn or torch.float8_e5m2; got ", input->type_str(),
-                      gemm_takes_it ? ", which pytk.gemm takes" : "");
+      fail<TypeError>(input->name, " must be torch.float8_e4m3fn or torch.float8_e5m2; got ",
+                      input->type_str(), gemm_takes_it ? ", which pytk.gemm takes" : "");
     }
     if (!gemm_takes_it) {
-      fail<TypeError>(input->name, " must be FP8, torch.float16, torch.bfloat16 or torch.int8; got ", input->type_str());
+      fail<TypeError>(input->name, " must be FP8, torch.float16, torch.bfloat16 or torch.int8; got ",
+                      input->type_str());
     }
   }
   if (call.x.type != call.w.type && !(is_fp8(call.x.type) && is_fp8(call.w.type))) {
-    fail<TypeError>("x is ", call.x.type_str(), " and w is ", call.w.type_str(), "; they must have one type, or both be FP8");
+    fail<TypeError>("x is ", call.x.type_str(), " and w is ", call.w.type_str(),
+                    "; they must have one type, or both be FP8");
   }
 }
 
 void check_places(const GemmCall& call) {
-  for (const Tensor* other : {&call.w, &call.out, &call.bias, &call.x_scale.tensor, &call.w_scale.tensor, &call.out_scale.tensor}) {
+  for (const Tensor* other : {&call.w, &call.out, &call.bias, &call.offsets, &call.x_scale.tensor,
+                              &call.w_scale.tensor, &call.out_scale.tensor}) {
     if (*other && other->place != call.x.place) {
-      fail<ValueError>(other->name, " is on ", other->place.str(), "; it must be on x's device, ", call.x.place.str());
+      fail<ValueError>(other->name, " is on ", other->place.str(), "; it must be on x's device, ",
+                       call.x.place.str());
     }
   }
 }
 
-void read_sizes(const Tensor& x, const Tensor& w, Problem& problem) {
-  if (w.dims() != 2 && w.dims() != 3) fail<ValueError>("w must be [N, K] or [L, N, K]; got shape ", w.sizes.str());
+void check_groups(const Tensor& x, const Tensor& w, const Tensor& offsets) {
+  if (x.dims() != 2) fail<ValueError>("x must be [rows, K]; got shape ", x.sizes.str());
+  if (w.dims() != 3) fail<ValueError>("w must be [G, N, K]; got shape ", w.sizes.str());
+  if (offsets.type != DType::int32) fail<TypeError>("offsets must be torch.int32; got ", offsets.type_str());
+  if (offsets.sizes != Dims{w.sizes[0]}) {
+    fail<ValueError>("offsets must have shape [", w.sizes[0], "], an end row for each matrix of w; got ",
+                     offsets.sizes.str());
+  }
+}
+
+void read_sizes(const GemmCall& call, Problem& problem) {
+  const Tensor &x = call.x, &w = call.w;
+  if (call.offsets) check_groups(x, w, call.offsets);
+  if (w.dims() != 2 && w.dims() != 3)
+    fail<ValueError>("w must be [N, K] or [L, N, K]; got shape ", w.sizes.str());
   if (x.dims() == 0) fail<ValueError>("x must be [..., K]; got a tensor with no dimensions");
-  problem.batched = w.dims() == 3;
+  problem.batched = w.dims() == 3 && !call.offsets;
   if (problem.batched && (x.dims() != 3 || x.sizes[0] != w.sizes[0])) {
     fail<ValueError>("x must be [L, M, K] with L = ", w.sizes[0], " since w has shape ", w.sizes.str(),
                      "; got shape ", x.sizes.str());
   }
   if (x.sizes[-1] != w.sizes[-1]) {
-    fail<ValueError>("x has K = ", x.sizes[-1], " (shape ", x.sizes.str(), ") but w has K = ", w.sizes[-1], " (shape ",
-                     w.sizes.str(), "); w must be [N, K]", x.sizes[-1] == w.sizes[-2] ? ": pass w.mT" : "");
+    fail<ValueError>("x has K = ", x.sizes[-1], " (shape ", x.sizes.str(), ") but w has K = ", w.sizes[-1],
+                     " (shape ", w.sizes.str(), "); w must be [N, K]",
+                     x.sizes[-1] == w.sizes[-2] ? ": pass w.mT" : "");
   }
   problem.batches = problem.batched ? w.sizes[0] : 1;
+  problem.w_matrices = w.dims() == 3 ? w.sizes[0] : 1;
   problem.m = x.sizes.product(problem.batched, x.dims() - 1);
   problem.n = w.sizes[-2];
   problem.k = x.sizes[-1];
@@ -53,36 +73,51 @@ void read_sizes(const Tensor& x, const Tensor& w, Problem& problem) {
   problem.out_sizes.at[x.dims() - 1] = problem.n;
 
   // Counted in the smallest tile, so that every kernel's tile numbers fit in 32 bits.
-  const Dims tiles{problem.batches, ceil_div<int64_t>(std::min(problem.m, max_extent), 16),
-                   ceil_div<int64_t>(std::min(problem.n, max_extent), 64)};
+  const Dims tiles{
+      problem.batches,
+      ceil_div<int64_t>(std::min(problem.m, max_extent), 16) + (call.offsets ? problem.w_matrices + 1 : 0),
+      ceil_div<int64_t>(std::min(problem.n, max_extent), 32)};
   if (std::max({problem.m, problem.n, problem.k, tiles.product(0, 3)}) > max_extent) {
-    fail<ValueError>("x of shape ", x.sizes.str(), " and w of shape ", w.sizes.str(), " are too large: M, N, K and ",
-                     "the number of 16 x 64 output tiles must each be at most ", max_extent);
+    fail<ValueError>("x of shape ", x.sizes.str(), " and w of shape ", w.sizes.str(),
+                     " are too large: M, N, K and ",
+                     "the number of 16 x 32 output tiles must each be at most ", max_extent);
   }
   if (x.type == DType::int8 && problem.k > max_int8_k) {
-    fail<ValueError>("x and w have K = ", problem.k, "; int8 sums could overflow int32 beyond K = ", max_int8_k);
+    fail<ValueError>("x and w have K = ", problem.k,
+                     "; int8 sums could overflow int32 beyond K = ", max_int8_k);
   }
 }
 
 void read_scales(const GemmCall& call, Problem& problem) {
-  for (const Tensor* factors : {&call.x_scale.tensor, &call.w_scale.tensor, &call.out_scale.tensor, &call.bias}) {
+  for (const Tensor* factors :
+       {&call.x_scale.tensor, &call.w_scale.tensor, &call.out_scale.tensor, &call.bias}) {
     if (*factors && !is_wide_float(factors->type)) {
-      fail<TypeError>(factors->name, " must be torch.float32, torch.bfloat16 or torch.float16; got ", factors->type_str());
+      fail<TypeError>(factors->name, " must be torch.float32, torch.bfloat16 or torch.float16; got ",
+                      factors->type_str());
     }
   }
   Dims leading = call.x.sizes;
   --leading.count;
-  const ScaledOperand x{"M", problem.batched, problem.batches, problem.m, problem.k, problem.batched ? nullptr : &leading};
-  const ScaledOperand w{"N", problem.batched, problem.batches, problem.n, problem.k, nullptr};
+  const ScaledOperand x{"M",
+                        problem.batched,
+                        false,
+                        problem.batches,
+                        problem.m,
+                        problem.k,
+                        problem.batched ? nullptr : &leading};
+  ScaledOperand w{"N",    call.w.dims() == 3, bool(call.offsets), problem.w_matrices, problem.n, problem.k,
+                  nullptr};
   if (call.x_scale.tensor) problem.x_scale = read_scale_shape(call.x_scale.tensor, x);
   if (call.w_scale.tensor) problem.w_scale = read_scale_shape(call.w_scale.tensor, w);
+  w.grouped = false;  // one bias may serve every group
   if (call.bias) problem.bias = read_bias_shape(call.bias, w);
   if (call.out_scale.tensor && call.out_scale.tensor.numel() != 1) {
     fail<ValueError>("out_scale must have one element; got shape ", call.out_scale.tensor.sizes.str());
   }
   for (const auto& [name, shape] : {std::pair{"x_scale", problem.x_scale}, {"w_scale", problem.w_scale}}) {
-    if (shape.kind >= ScaleShape::group) {
-      fail<ValueError>(name, " has the shape of ", kind_name(shape.kind), " scales; only tensor and row scales are supported");
+    if (shape.along_k() && !is_fp8(call.x.type)) {
+      fail<ValueError>(name, " has the shape of ", kind_name(shape.kind), " scales, which need FP8 inputs; ",
+                       call.x.type_str(), " takes tensor and row scales");
     }
   }
 }
@@ -95,17 +130,20 @@ DType choose_out_type(const GemmCall& call) {
                                                    : nullptr;
   const bool exact_integers = call.x.type == DType::int8 && !adjusted_by;
   if (call.out && call.out_dtype && call.out.type != *call.out_dtype) {
-    fail<TypeError>("out is ", call.out.type_str(), " but out_dtype is torch.", torch_name(*call.out_dtype), "; they must agree");
+    fail<TypeError>("out is ", call.out.type_str(), " but out_dtype is torch.", torch_name(*call.out_dtype),
+                    "; they must agree");
   }
   if (!call.out && !call.out_dtype) return default_out_type(call.x.type, adjusted_by);
   const DType type = call.out ? call.out.type : *call.out_dtype;
   if (is_fp8(type) || is_wide_float(type) || (type == DType::int32 && exact_integers)) return type;
   const char* name = call.out ? "out" : "out_dtype";
   if (type == DType::int32 && call.x.type == DType::int8) {
-    fail<TypeError>(name, " is torch.int32, which holds exact sums and takes no ", adjusted_by, "; use a float type");
+    fail<TypeError>(name, " is torch.int32, which holds exact sums and takes no ", adjusted_by,
+                    "; use a float type");
   }
-  fail<TypeError>(name, " must be FP8, torch.bfloat16, torch.float16 or torch.float32", exact_integers ? ", or torch.int32" : "",
-                  "; got ", call.out ? call.out.type_str() : text("torch.", torch_name(type)));
+  fail<TypeError>(name, " must be FP8, torch.bfloat16, torch.float16 or torch.float32",
+                  exact_integers ? ", or torch.int32" : "", "; got ",
+                  call.out ? call.out.type_str() : text("torch.", torch_name(type)));
 }
 
 }  // namespace
@@ -119,14 +157,15 @@ Problem check_gemm(const GemmCall& call) {
   Problem problem;
   check_input_types(call);
   check_places(call);
-  read_sizes(call.x, call.w, problem);
+  read_sizes(call, problem);
   read_scales(call, problem);
   problem.out_type = choose_out_type(call);
   if (call.out) {
     if (call.out.sizes != problem.out_sizes) {
       fail<ValueError>("out must have shape ", problem.out_sizes.str(), "; got ", call.out.sizes.str());
     }
-    check_no_overlap(call.out, {&call.x, &call.w, &call.bias, &call.x_scale.tensor, &call.w_scale.tensor, &call.out_scale.tensor});
+    check_no_overlap(call.out, {&call.x, &call.w, &call.bias, &call.offsets, &call.x_scale.tensor,
+                                &call.w_scale.tensor, &call.out_scale.tensor});
   }
   return problem;
 }

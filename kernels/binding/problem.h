@@ -10,7 +10,7 @@ inline constexpr int64_t max_int8_k = 131071;
 
 struct GemmCall {
   bool fp8_only;
-  Tensor x, w, out, bias;
+  Tensor x, w, out, bias, offsets;
   Scale x_scale, w_scale, out_scale;
   std::optional<DType> out_dtype;
   bool fast_accum, batch_invariant;
@@ -18,13 +18,15 @@ struct GemmCall {
 };
 
 struct Problem {
-  bool batched;  // w has a batch dimension; otherwise all of x's leading dimensions are rows
+  bool batched;  // x and w share a batch dimension; otherwise all of x's leading dimensions are rows
   int64_t batches, m, n, k;
+  int64_t w_matrices;  // as many as there are batches or groups
   DType out_type;
   Dims out_sizes;
   ScaleShape x_scale, w_scale, bias;
 
-  bool empty() const { return batches == 0 || m == 0 || n == 0; }
+  bool scales_along_k() const { return x_scale.along_k() || w_scale.along_k(); }
+  bool empty() const { return w_matrices == 0 || m == 0 || n == 0; }
 };
 
 // `adjusted` says that the call has a scale or a bias.

@@ -15,11 +15,11 @@ struct Form {
 };
 
 using enum ScaleShape::Kind;
-constexpr Form x_forms[] = {{"R", row},     {"R1", row},   {"*", row},     {"*1", row},   {"LR", row},
-                            {"LR1", row},   {"L", tensor}, {"L1", tensor}, {"L11", tensor}, {"RG", group},
-                            {"*G", group},  {"LRG", group}};
-constexpr Form w_forms[] = {{"R", row},    {"R1", row},    {"1R", row},     {"LR", row},   {"LR1", row},
-                            {"L1R", row},  {"L", tensor},  {"L1", tensor},  {"L11", tensor}, {"RG", group},
+constexpr Form x_forms[] = {{"R", row},      {"R1", row},   {"*", row},    {"*1", row},
+                            {"LR", row},     {"LR1", row},  {"L", tensor}, {"L1", tensor},
+                            {"L11", tensor}, {"RG", group}, {"*G", group}, {"LRG", group}};
+constexpr Form w_forms[] = {{"R", row},     {"R1", row},   {"1R", row},    {"LR", row},     {"LR1", row},
+                            {"L1R", row},   {"L", tensor}, {"L1", tensor}, {"L11", tensor}, {"RG", group},
                             {"LRG", group}, {"BG", block}, {"LBG", block}};
 constexpr Form bias_forms[] = {{"R", row}, {"1R", row}, {"LR", row}, {"L1R", row}};
 
@@ -29,6 +29,8 @@ struct Reading {
 };
 
 std::optional<Reading> apply(const Form& form, const ScaledOperand& operand) {
+  // Each group of a grouped GEMM has its own scales.
+  if (operand.grouped && !form.axes.starts_with('L')) return std::nullopt;
   Reading reading;
   ScaleShape& shape = reading.shape;
   for (char axis : form.axes) {
@@ -71,7 +73,8 @@ bool same_meaning(const ScaleShape& a, const ScaleShape& b) {
   return a.batches == b.batches && a.rows == b.rows && a.k_groups == b.k_groups;
 }
 
-ScaleShape match(const Tensor& given, const ScaledOperand& operand, std::span<const Form> forms, const char* also) {
+ScaleShape match(const Tensor& given, const ScaledOperand& operand, std::span<const Form> forms,
+                 const char* also) {
   const Form* found = nullptr;
   ScaleShape shape;
   for (const Form& form : forms) {
@@ -80,8 +83,9 @@ ScaleShape match(const Tensor& given, const ScaledOperand& operand, std::span<co
     if (!found) {
       found = &form, shape = reading->shape;
     } else if (!same_meaning(shape, reading->shape) && given.numel() > 0) {
-      fail<ValueError>(given.name, " has shape ", given.sizes.str(), ", which could mean ", describe(*found, operand),
-                       " or ", describe(form, operand), "; reshape or expand it to a form that fits only one");
+      fail<ValueError>(given.name, " has shape ", given.sizes.str(), ", which could mean ",
+                       describe(*found, operand), " or ", describe(form, operand),
+                       "; reshape or expand it to a form that fits only one");
     }
   }
   if (found) return shape;
@@ -107,6 +111,8 @@ ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand) {
   return match(scale, operand, of_x ? std::span<const Form>(x_forms) : w_forms, "one element");
 }
 
-ScaleShape read_bias_shape(const Tensor& bias, const ScaledOperand& w) { return match(bias, w, bias_forms, ""); }
+ScaleShape read_bias_shape(const Tensor& bias, const ScaledOperand& w) {
+  return match(bias, w, bias_forms, "");
+}
 
 }  // namespace pytk

@@ -15,7 +15,7 @@ struct Scale {
 // The operand that a scale or bias belongs to: `batches` matrices of `rows` x `k`.
 struct ScaledOperand {
   const char* rows_letter;  // "M" or "N"
-  bool batched;
+  bool batched, grouped;
   int64_t batches, rows, k;
   const Dims* leading;  // x's dimensions before K, where they all count as rows
 };
@@ -26,9 +26,9 @@ struct ScaleShape {
   int64_t batches = 1, rows = 1, k_groups = 1;
   // The tensor's dimensions: batches before rows_begin, rows up to rows_end.
   int rows_begin = 0, rows_end = 0;
-};
 
-inline constexpr int scale_group = 128;
+  bool along_k() const { return kind == group || kind == block; }
+};
 
 ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand);
 ScaleShape read_bias_shape(const Tensor& bias, const ScaledOperand& w);

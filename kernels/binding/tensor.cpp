@@ -28,11 +28,14 @@ std::string Place::str() const {
 }
 
 const char* torch_name(DType type) {
-  constexpr const char* names[] = {"float8_e4m3fn", "float8_e5m2", "int8", "float16", "bfloat16", "float32", "int32"};
+  constexpr const char* names[] = {"float8_e4m3fn", "float8_e5m2", "int8", "float16",
+                                   "bfloat16",      "float32",     "int32"};
   return names[int(type)];
 }
 
-std::string Tensor::type_str() const { return type == DType::other ? other_type : text("torch.", torch_name(type)); }
+std::string Tensor::type_str() const {
+  return type == DType::other ? other_type : text("torch.", torch_name(type));
+}
 
 int64_t Tensor::span() const {
   int64_t last = 0;

@@ -18,18 +18,20 @@ CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_co
   // The stride of a single row or batch is never used, but it must still be legal.
   const cuuint64_t row_bytes =
       matrices.rows > 1 ? matrices.row_stride * bytes : ceil_div<int64_t>(matrices.cols * bytes, 16) * 16;
-  const cuuint64_t sizes[] = {cuuint64_t(matrices.cols), cuuint64_t(matrices.rows), cuuint64_t(matrices.batches)};
+  const cuuint64_t sizes[] = {cuuint64_t(matrices.cols), cuuint64_t(matrices.rows),
+                              cuuint64_t(matrices.batches)};
   const cuuint64_t strides[] = {row_bytes, matrices.batches > 1 ? matrices.batch_stride * bytes : row_bytes};
   const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
   const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  constexpr CUtensorMapSwizzle swizzles[] = {CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B, CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_SWIZZLE_128B};
+  constexpr CUtensorMapSwizzle swizzles[] = {CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B,
+                                             CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_SWIZZLE_128B};
   CUtensorMap map;
   check(driver().cuTensorMapEncodeTiled(
             &map, type, 3, matrices.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzles[std::countr_zero(unsigned(box_cols * bytes / 16))],
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            swizzles[std::countr_zero(unsigned(box_cols * bytes / 16))], CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to the copy engine");
   return map;
 }

@@ -6,7 +6,9 @@ namespace pytk::torch {
 namespace {
 
 // These references are never released: they last as long as torch itself.
-PyObject* attribute(PyObject* object, const char* name) { return own(PyObject_GetAttrString(object, name)).release(); }
+PyObject* attribute(PyObject* object, const char* name) {
+  return own(PyObject_GetAttrString(object, name)).release();
+}
 PyObject* module(const char* name) { return own(PyImport_ImportModule(name)).release(); }
 PyObject* interned(const char* name) { return own(PyUnicode_InternFromString(name)).release(); }
 
@@ -35,7 +37,8 @@ struct Api {
   const DLPackExchangeAPI* exchange;
 
   Api() {
-    for (int type = 0; type < int(DType::other); ++type) dtypes[type] = attribute(torch, torch_name(DType(type)));
+    for (int type = 0; type < int(DType::other); ++type)
+      dtypes[type] = attribute(torch, torch_name(DType(type)));
     if (!PyObject_HasAttrString(tensor_type, "__dlpack_c_exchange_api__")) {
       fail<RuntimeError>("pytk needs torch 2.10 or later; this is ", repr(attribute(torch, "__version__")));
     }
@@ -49,7 +52,8 @@ struct Api {
   }
 };
 
-// Not a guarded static: building it runs Python, which may hand the GIL to a thread that would then wait on the guard.
+// Not a guarded static: building it runs Python, which may hand the GIL to a thread that would then wait on
+// the guard.
 const Api& api() {
   static const Api* instance = nullptr;
   if (!instance) instance = new Api;
@@ -66,19 +70,28 @@ int64_t integer(PyObject* new_reference) {
 DType from_dlpack(DLDataType type) {
   if (type.lanes != 1) return DType::other;
   switch (type.code * 256 + type.bits) {
-    case kDLFloat8_e4m3fn * 256 + 8: return DType::e4m3;
-    case kDLFloat8_e5m2 * 256 + 8: return DType::e5m2;
-    case kDLInt * 256 + 8: return DType::int8;
-    case kDLFloat * 256 + 16: return DType::fp16;
-    case kDLBfloat * 256 + 16: return DType::bf16;
-    case kDLFloat * 256 + 32: return DType::fp32;
-    case kDLInt * 256 + 32: return DType::int32;
-    default: return DType::other;
+    case kDLFloat8_e4m3fn * 256 + 8:
+      return DType::e4m3;
+    case kDLFloat8_e5m2 * 256 + 8:
+      return DType::e5m2;
+    case kDLInt * 256 + 8:
+      return DType::int8;
+    case kDLFloat * 256 + 16:
+      return DType::fp16;
+    case kDLBfloat * 256 + 16:
+      return DType::bf16;
+    case kDLFloat * 256 + 32:
+      return DType::fp32;
+    case kDLInt * 256 + 32:
+      return DType::int32;
+    default:
+      return DType::other;
   }
 }
 
 void check_dims(const char* name, int64_t dims) {
-  if (dims > max_dims) fail<ValueError>(name, " has ", dims, " dimensions; at most ", max_dims, " are supported");
+  if (dims > max_dims)
+    fail<ValueError>(name, " has ", dims, " dimensions; at most ", max_dims, " are supported");
 }
 
 Dims read_dims(PyObject* new_tuple, const char* name) {
@@ -89,10 +102,13 @@ Dims read_dims(PyObject* new_tuple, const char* name) {
   return dims;
 }
 
-// DLPack refused the tensor. A meta tensor is still good for checking and planning; anything else is an error.
+// DLPack refused the tensor. A meta tensor is still good for checking and planning; anything else is an
+// error.
 void read_meta(PyObject* object, Tensor& tensor) {
   PyErr_Clear();
-  const auto describe = [&](const char* property) { return repr(own(PyObject_GetAttrString(object, property)).get()); };
+  const auto describe = [&](const char* property) {
+    return repr(own(PyObject_GetAttrString(object, property)).get());
+  };
   if (!truth(PyObject_GetAttrString(object, "is_meta")) || describe("layout") != "torch.strided") {
     fail<TypeError>(tensor.name, " must be a dense tensor with memory of its own; got one with layout ",
                     describe("layout"), " and dtype ", describe("dtype"));
@@ -106,8 +122,8 @@ void read_meta(PyObject* object, Tensor& tensor) {
   }
 }
 
-// Sharded training frees a parameter's storage and keeps its shape. Such a tensor's address is its offset from
-// null, far below any that CUDA hands out, so other GPU tensors are spared these calls.
+// Sharded training frees a parameter's storage and keeps its shape. Such a tensor's address is its offset
+// from null, far below any that CUDA hands out, so other GPU tensors are spared these calls.
 void check_storage(PyObject* object, const Tensor& tensor) {
   if (tensor.place.kind == Place::cuda && reinterpret_cast<uintptr_t>(tensor.data) >> 40) return;
   const Owned storage = own(PyObject_CallMethodNoArgs(object, api().untyped_storage));
@@ -122,11 +138,14 @@ void check_storage(PyObject* object, const Tensor& tensor) {
 
 }  // namespace
 
-bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(api().tensor_type)); }
+bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(api().tensor_type));
+}
 
 bool is_plain(PyObject* tensor) {
   PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  return type == api().tensor_type || own(PyObject_GetAttr(type, api().torch_dispatch)).get() == api().plain_dispatch;
+  return type == api().tensor_type ||
+         own(PyObject_GetAttr(type, api().torch_dispatch)).get() == api().plain_dispatch;
 }
 
 bool is_transforming() { return truth(PyObject_CallNoArgs(api().has_transforms)); }
@@ -158,9 +177,15 @@ Tensor read_tensor(PyObject* object, const char* name) {
     tensor.data = static_cast<char*>(view.data) + view.byte_offset;
     tensor.type = from_dlpack(view.dtype);
     switch (view.device.device_type) {
-      case kDLCUDA: tensor.place = {Place::cuda, view.device.device_id}; break;
-      case kDLCPU: case kDLCUDAHost: tensor.place = {Place::cpu, 0}; break;
-      default: tensor.place = {Place::other, view.device.device_id};
+      case kDLCUDA:
+        tensor.place = {Place::cuda, view.device.device_id};
+        break;
+      case kDLCPU:
+      case kDLCUDAHost:
+        tensor.place = {Place::cpu, 0};
+        break;
+      default:
+        tensor.place = {Place::other, view.device.device_id};
     }
     for (int dim = 0; dim < view.ndim; ++dim) {
       tensor.sizes.push(view.shape[dim]);
@@ -169,7 +194,8 @@ Tensor read_tensor(PyObject* object, const char* name) {
     if (tensor.type != DType::other && tensor.numel() > 0) check_storage(object, tensor);
     tensor.negated = truth(PyObject_CallMethodNoArgs(object, api().is_neg));
   }
-  if (tensor.type == DType::other) tensor.other_type = repr(own(PyObject_GetAttrString(object, "dtype")).get());
+  if (tensor.type == DType::other)
+    tensor.other_type = repr(own(PyObject_GetAttrString(object, "dtype")).get());
   return tensor;
 }
 

@@ -9,10 +9,12 @@ namespace pytk {
 
 inline constexpr int chunk_slot_bytes = 2048;
 
-// 16 accumulator rows by `Width` columns. The slot holds it as the output does, so transposed where `Swapped`.
+// 16 accumulator rows by `Width` columns. The slot holds it as the output does, so transposed where
+// `Swapped`.
 template <int Bytes, int Width, bool Swapped>
 struct Chunk {
-  static constexpr int out_rows = Swapped ? Width : 16, out_cols = Swapped ? 16 : Width, pitch = out_cols * Bytes;
+  static constexpr int out_rows = Swapped ? Width : 16, out_cols = Swapped ? 16 : Width,
+                       pitch = out_cols * Bytes;
   static_assert(128 % pitch == 0, "the copy engine swizzles only rows of 16, 32, 64 or 128 bytes");
   using bits = bits_of_size<Bytes>;
 
@@ -29,45 +31,65 @@ struct Chunk {
     for (int col = 0; col < Width; col += 16) {
       const float* v = values.at + (first_col + col) / 2;
       if constexpr (Bytes == 2) {
-        stage_matrices(slot, col, {pack_pair<Type>(v[0], v[1]), pack_pair<Type>(v[2], v[3]), pack_pair<Type>(v[4], v[5]), pack_pair<Type>(v[6], v[7])});
+        stage_matrices(slot, col,
+                       {pack_pair<Type>(v[0], v[1]), pack_pair<Type>(v[2], v[3]), pack_pair<Type>(v[4], v[5]),
+                        pack_pair<Type>(v[6], v[7])});
       } else {
         const int lane = kittens::laneid();
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-          stage_pair<Type>(slot, lane / 4 + pair % 2 * 8, col + pair / 2 * 8 + lane % 4 * 2, v[2 * pair], v[2 * pair + 1]);
+          stage_pair<Type>(slot, lane / 4 + pair % 2 * 8, col + pair / 2 * 8 + lane % 4 * 2, v[2 * pair],
+                           v[2 * pair + 1]);
         }
       }
     }
   }
 
-  // Where the copy engine cannot address the output, the warp stores the chunk element by element.
-  __device__ __noinline__ static void store_by_hand(const Output& out, tma::Corner at, int m, int n, uint32_t slot) {
-    constexpr int lanes_across = out_cols < 32 ? out_cols : 32, row_step = 32 / lanes_across;
-    const int first_row = kittens::laneid() / lanes_across;
-    const int rows = min(out_rows, m - at.row), cols = min(out_cols, n - at.col);
-    const int64_t row_stride = out.row_stride, col_stride = out.col_stride;
-    bits* start = static_cast<bits*>(out.data) + at.batch * out.batch_stride + (at.row + first_row) * row_stride;
-    for (int col = kittens::laneid() % lanes_across; col < cols; col += lanes_across) {
-      bits* to = start + (at.col + col) * col_stride;
-#pragma unroll 2
-      for (int row = first_row; row < rows; row += row_step, to += row_step * row_stride) {
-        __stwb(to, element(slot + offset(row, col)));
-      }
+  // Where the copy engine cannot store the chunk, the warp does: 16 bytes at a time if only rows are cut off.
+  __device__ __noinline__ static void store_by_hand(const Output& out, tma::Corner at, int end_row, int n,
+                                                    uint32_t slot) {
+    const int rows = min(out_rows, end_row - at.row), cols = min(out_cols, n - at.col);
+    bits* corner = static_cast<bits*>(out.data) + at.batch * out.batch_stride + at.row * out.row_stride +
+                   at.col * out.col_stride;
+    if (at.col + out_cols <= out.tma_cols) {
+      copy<uint4>(corner, out, rows, cols, slot);
+    } else {
+      copy<bits>(corner, out, rows, cols, slot);
     }
   }
 
  private:
-  PYTK_DEVICE static bits& element(uint32_t address) { return *static_cast<bits*>(__cvta_shared_to_generic(address)); }
+  template <class Unit = bits>
+  PYTK_DEVICE static Unit& element(uint32_t address) {
+    return *static_cast<Unit*>(__cvta_shared_to_generic(address));
+  }
+
+  template <class Unit>
+  PYTK_DEVICE static void copy(bits* corner, const Output& out, int rows, int cols, uint32_t slot) {
+    constexpr unsigned width = sizeof(Unit) / Bytes, across = out_cols / width;
+    const int64_t row_stride = out.row_stride, col_stride = out.col_stride;
+#pragma unroll 1
+    for (int index = kittens::laneid(); index < rows * int(across); index += 32) {
+      const int row = index / across, col = index % across * width;
+      if (col < cols)
+        __stwb(reinterpret_cast<Unit*>(corner + row * row_stride + col * col_stride),
+               element<Unit>(slot + offset(row, col)));
+    }
+  }
 
   // Four 8 x 8 matrices of 16-bit values: rows 0-7 and 8-15 of eight columns, then of the next eight.
   PYTK_DEVICE static void stage_matrices(uint32_t slot, int col, uint4 m) {
     const int lane = kittens::laneid();
     if constexpr (Swapped) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       slot + offset(col + lane / 16 * 8 + lane % 8, lane & 8)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+                       slot + offset(col + lane / 16 * 8 + lane % 8, lane & 8)),
+                   "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+                   : "memory");
     } else {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       slot + offset(lane % 16, col + lane / 16 * 8)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+                       slot + offset(lane % 16, col + lane / 16 * 8)),
+                   "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+                   : "memory");
     }
   }
 
@@ -79,9 +101,11 @@ struct Chunk {
       element(slot + offset(col, row)) = pair.x;
       element(slot + offset(col + 1, row)) = pair.y;
     } else if constexpr (Bytes == 1) {
-      asm volatile("st.shared.b16 [%0], %1;" ::"r"(slot + offset(row, col)), "h"(uint16_t(pair.x)) : "memory");
+      asm volatile("st.shared.b16 [%0], %1;" ::"r"(slot + offset(row, col)), "h"(uint16_t(pair.x))
+                   : "memory");
     } else {
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(slot + offset(row, col)), "r"(pair.x), "r"(pair.y) : "memory");
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(slot + offset(row, col)), "r"(pair.x), "r"(pair.y)
+                   : "memory");
     }
   }
 };

@@ -11,16 +11,18 @@ template <class Tile>
 struct Scaling {
   using values_type = Fragment<float, Tile::cols>;
 
-  // One warp asks for a tile's factors when the tile begins, so that they are near when it ends. Prefetches are
-  // not merged across lanes and thousands to one address stall its L2 slice, so each line is asked for once.
-  PYTK_DEVICE static void prefetch(const GemmGlobals& g, const Task& task) {
+  // One warp asks for a tile's factors when the tile begins, so that they are near when it ends. Prefetches
+  // are not merged across lanes and thousands to one address stall its L2 slice, so each line is asked for
+  // once.
+  PYTK_DEVICE static void prefetch(const GemmGlobals& g, const TileWork& work) {
     const int offset = 32 * kittens::laneid();
     const auto ask = [&](const Factors& factors, int first, int count, int limit) {
-      if (offset < (factors.row_stride ? count : 1)) prefetch_factor(factors, task.batch, first + offset, limit);
+      if (offset < (factors.row_stride ? count : 1))
+        prefetch_factor(factors, work.batch, first + offset, limit);
     };
-    ask(g.x_scale, task.tile_row * Tile::tile_m, Tile::tile_m, g.m);
-    ask(g.w_scale, task.tile_col * Tile::tile_n, Tile::tile_n, g.n);
-    ask(g.bias, task.tile_col * Tile::tile_n, Tile::tile_n, g.n);
+    ask(g.x_scale, work.row, Tile::tile_m, g.m);
+    ask(g.w_scale, work.col, Tile::tile_n, g.n);
+    ask(g.bias, work.col, Tile::tile_n, g.n);
     ask(g.out_scale, 0, 1, 1);
   }
 
@@ -40,7 +42,8 @@ struct Scaling {
         const float4 pair = pairs[i / 4 * 4];
         const int row = i / 2 % 2;
         values.at[i] = scaled(values.at[i], row_scale[row], pair.x, Tile::swapped ? row_bias[row] : pair.y);
-        values.at[i + 1] = scaled(values.at[i + 1], row_scale[row], pair.z, Tile::swapped ? row_bias[row] : pair.w);
+        values.at[i + 1] =
+            scaled(values.at[i + 1], row_scale[row], pair.z, Tile::swapped ? row_bias[row] : pair.w);
       }
       __syncwarp();
     } else {
@@ -68,8 +71,10 @@ struct Scaling {
     return __fmaf_rn(sum, __fmul_rn(row_scale, col_scale), bias);
   }
 
-  // A lane needs a quarter of the columns. The warp reads each once and shares it. Returns the lane's first pair.
-  PYTK_DEVICE static const float4* share_columns(const GemmGlobals& g, const Side& cols, int batch, float2* shared) {
+  // A lane needs a quarter of the columns. The warp reads each once and shares it. Returns the lane's first
+  // pair.
+  PYTK_DEVICE static const float4* share_columns(const GemmGlobals& g, const Side& cols, int batch,
+                                                 float2* shared) {
     constexpr int per_lane = ceil_div(Tile::cols, 32);
     const int lane = kittens::laneid();
     float scale[per_lane], bias[per_lane] = {};

@@ -1,9 +1,9 @@
 // Adds up a tile whose K was split over a cluster, with no workspace and always in the same order.
 //
-// Warp i of the tile belongs to block i % split. Once every block has left its input stages, the other blocks'
-// warps send their registers into the owner's spent stages. The stores signal a semaphore themselves, which
-// spares the microsecond that a cluster-wide fence costs. The owner then finishes as if it had summed all of K.
-// Stages are never refilled afterwards: a cluster that splits K takes only one tile.
+// Warp i of the tile belongs to block i % split. Once every block has left its input stages, the other
+// blocks' warps send their registers into the owner's spent stages. The stores signal a semaphore themselves,
+// which spares the microsecond that a cluster-wide fence costs. The owner then finishes as if it had summed
+// all of K. Stages are never refilled afterwards: a cluster that splits K takes only one tile.
 #pragma once
 
 #include "../hopper/sync.cuh"
@@ -19,7 +19,8 @@ struct SplitReduce {
 
   static constexpr int most_parts() {
     int most = 0;
-    for (int split = 2; split <= max_cluster_size; ++split) most = std::max(most, ceil_div(Tile::warps, split) * (split - 1));
+    for (int split = 2; split <= max_cluster_size; ++split)
+      most = std::max(most, ceil_div(Tile::warps, split) * (split - 1));
     return most;
   }
 
@@ -41,18 +42,20 @@ struct SplitReduce {
   }
 
   // Returns whether this warp now holds whole sums. Warps that are not `wanted` only join the meeting.
-  PYTK_DEVICE static bool run(const Divisor& split, bool wanted, typename Tile::sums& sums, scratch_block& scratch,
-                              finish_block& block) {
+  PYTK_DEVICE static bool run(const Divisor& split, bool wanted, typename Tile::sums& sums,
+                              scratch_block& scratch, finish_block& block) {
     cluster_meet();
     if (!wanted) return false;
     const int warp = uniform_warp_id(), rank = cluster_rank(), lane = kittens::laneid();
     int owner = warp;
     const int first_part = split.split(owner) * (split.value - 1);
     if (rank != owner) {
-      const uint32_t to = in_block(shared_address(&block.parts[first_part + rank - (rank > owner)][0][lane]), owner);
+      const uint32_t to =
+          in_block(shared_address(&block.parts[first_part + rank - (rank > owner)][0][lane]), owner);
       const uint32_t arrived = in_block(shared_address(&scratch.parts_arrived[warp]), owner);
 #pragma unroll
-      for (int quad = 0; quad < quads; ++quad) send(to + quad * 32 * sizeof(Quad), sums.at + 4 * quad, arrived);
+      for (int quad = 0; quad < quads; ++quad)
+        send(to + quad * 32 * sizeof(Quad), sums.at + 4 * quad, arrived);
       return false;
     }
     kittens::tma::cluster::wait(scratch.parts_arrived[warp], 0);
@@ -72,9 +75,11 @@ struct SplitReduce {
  private:
   PYTK_DEVICE static void send(uint32_t to, const sum_type* four, uint32_t arrived) {
     const auto word = [&](int i) { return reinterpret_cast<const uint32_t&>(four[i]); };
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
-                 "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(arrived)
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
+            "r"(to),
+        "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(arrived)
+        : "memory");
   }
 };
 

@@ -8,7 +8,7 @@
 
 namespace pytk {
 
-template <class Tile, int Slots, int Batch>
+template <class Tile, int Slots>
 struct TileStoreEpilogue {
   // It must start on a multiple of 1024 bytes, where the swizzle does.
   struct scratch_block {
@@ -16,10 +16,13 @@ struct TileStoreEpilogue {
   };
   using values_type = Fragment<float, Tile::cols>;
 
-  PYTK_DEVICE static void prefetch(const GemmGlobals& g, const Task& task) { Scaling<Tile>::prefetch(g, task); }
+  PYTK_DEVICE static void prefetch(const GemmGlobals& g, const TileWork& work) {
+    Scaling<Tile>::prefetch(g, work);
+  }
 
   // `at` is the warp's corner in the output, and lies inside it.
-  PYTK_DEVICE static void finish(const GemmGlobals& g, tma::Corner at, typename Tile::sums& sums, scratch_block& scratch) {
+  PYTK_DEVICE static void finish(const GemmGlobals& g, const TileWork& work, tma::Corner at,
+                                 typename Tile::sums& sums, scratch_block& scratch) {
     auto& slots = scratch.slots[uniform_warp_id()];
     tma::wait_for_store_reads<0>();
     values_type values;
@@ -32,7 +35,11 @@ struct TileStoreEpilogue {
       for (int i = 0; i < values.size; ++i) values.at[i] = sums.at[i];
       Scaling<Tile>::apply(g, at, values, slots[0]);
     }
-    with_output_type(g.out.type, [&](auto type) { store<type.value>(g, at, values, shared_address(slots)); });
+    if (work.blank) values = {};
+    if (g.groups.ends) at.batch = 0;
+    with_output_type(g.out.type, [&](auto type) {
+      store<type.value>(g, at, work.end_row, values, shared_address(slots));
+    });
   }
 
   // Shared memory must outlive the stores that read it.
@@ -40,28 +47,28 @@ struct TileStoreEpilogue {
 
  private:
   template <DType Type>
-  PYTK_DEVICE static void store(const GemmGlobals& g, tma::Corner at, const values_type& values, uint32_t ring) {
-    constexpr int width = chunk_width(Tile::cols, size_of(Type)), chunks = ceil_div(Tile::cols, width);
+  PYTK_DEVICE static void store(const GemmGlobals& g, tma::Corner at, int end_row, const values_type& values,
+                                uint32_t ring) {
+    constexpr int width = chunk_width(Tile::cols, size_of(Type));
     using chunk = Chunk<size_of(Type), width, Tile::swapped>;
-    // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its values.
-    const auto first_col = [](int index) { return min(index * width, Tile::cols - width); };
-    const auto slot = [&](int index) { return ring + index % Slots * chunk_slot_bytes; };
 #pragma unroll
-    for (int first = 0; first < chunks; first += Batch) {
-      if (first >= Slots) tma::wait_for_store_reads<Slots / Batch - 1>();
-#pragma unroll
-      for (int index = first; index < min(first + Batch, chunks); ++index) chunk::template stage<Type>(slot(index), values, first_col(index));
+    for (int index = 0; index < ceil_div(Tile::cols, width); ++index) {
+      // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its
+      // values.
+      const int first_col = min(index * width, Tile::cols - width);
+      const uint32_t slot = ring + index % Slots * chunk_slot_bytes;
+      if (index >= Slots) tma::wait_for_store_reads<Slots - 1>();
+      chunk::template stage<Type>(slot, values, first_col);
       fence_for_tma();
       __syncwarp();
-#pragma unroll
-      for (int index = first; index < min(first + Batch, chunks); ++index) {
       tma::Corner corner = at;
-      (Tile::swapped ? corner.row : corner.col) += first_col(index);
-      if (corner.col + chunk::out_cols > g.out.tma_cols) {
-        chunk::store_by_hand(g.out, corner, g.m, g.n, slot(index));
+      (Tile::swapped ? corner.row : corner.col) += first_col;
+      // The copy engine clips at the matrix's last row, but knows nothing of a group's.
+      if (corner.col + chunk::out_cols > g.out.tma_cols ||
+          (end_row < g.m && corner.row + chunk::out_rows > end_row)) {
+        chunk::store_by_hand(g.out, corner, end_row, g.n, slot);
       } else if (elect_one()) {
-        tma::store(g.out_map, corner, slot(index));
-      }
+        tma::store(g.out_map, corner, slot);
       }
       tma::end_store_group();
     }

@@ -42,6 +42,7 @@ PYTK_DEVICE void with_output_type(DType type, Body body) {
 }
 
 template <int Bytes>
-using bits_of_size = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
+using bits_of_size =
+    std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
 
 }  // namespace pytk

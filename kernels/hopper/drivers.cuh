@@ -9,18 +9,19 @@ template <class T>
 using complete_layout = kittens::prototype::complete_kittens_layout<typename T::layout>;
 
 template <class T>
-inline constexpr int block_threads =
-    32 * (kittens::prototype::detail::NUM_CONSUMER_WARPS_v<T> + kittens::prototype::detail::NUM_PRODUCER_WARPS_v<T>);
+inline constexpr int block_threads = 32 * (kittens::prototype::detail::NUM_CONSUMER_WARPS_v<T> +
+                                           kittens::prototype::detail::NUM_PRODUCER_WARPS_v<T>);
 
-// ThunderKittens' own driver. It puts the finish block at the end of the memory that the template states, over
-// the last stages, so the template is told exactly how much it has.
+// ThunderKittens' own driver. It puts the finish block at the end of the memory that the template states,
+// over the last stages, so the template is told exactly how much it has.
 template <class T>
 struct KittensDriver {
   using layout = complete_layout<T>;
   static constexpr int alignment_slack = 1024 + 16;
   static constexpr int shared_bytes =
       sizeof(typename layout::scratch_alloc_block_t) + alignment_slack +
-      std::max(T::INPUT_PIPE_STAGES * sizeof(typename layout::input_alloc_block_t), sizeof(typename layout::finish_block_t) + 1024);
+      std::max(T::INPUT_PIPE_STAGES * sizeof(typename layout::input_alloc_block_t),
+               sizeof(typename layout::finish_block_t) + 1024);
 
   struct sized : T {
     static constexpr int MAX_SHARED_MEMORY = T::NUM_BLOCKS * shared_bytes + 1024;
@@ -48,8 +49,9 @@ struct OverlapShared {
 };
 
 template <class T, int Unroll>
-__global__ __launch_bounds__(block_threads<T>, T::NUM_BLOCKS) void overlap_kernel(
-    const __grid_constant__ typename T::layout::globals globals) {
+__global__ __launch_bounds__(block_threads<T>,
+                             T::NUM_BLOCKS) void overlap_kernel(const __grid_constant__
+                                                                typename T::layout::globals globals) {
   using layout = complete_layout<T>;
   constexpr int stages = T::INPUT_PIPE_STAGES;
   extern __shared__ __align__(1024) char dynamic_shared[];
@@ -58,7 +60,8 @@ __global__ __launch_bounds__(block_threads<T>, T::NUM_BLOCKS) void overlap_kerne
   const int warp = uniform_warp_id();
   if (warp == 0) {
     for (int stage = 0; stage < stages; ++stage) {
-      kittens::init_semaphore(shared.arrived[stage], kittens::prototype::detail::PRODUCER_BARRIER_ARRIVALS_v<T>, 0);
+      kittens::init_semaphore(shared.arrived[stage],
+                              kittens::prototype::detail::PRODUCER_BARRIER_ARRIVALS_v<T>, 0);
       kittens::init_semaphore(shared.finished[stage], T::CONSUMER_BARRIER_ARRIVALS, 0);
     }
     kittens::init_semaphore(shared.finish_finished, T::CONSUMER_BARRIER_ARRIVALS, 0);
@@ -76,6 +79,7 @@ __global__ __launch_bounds__(block_threads<T>, T::NUM_BLOCKS) void overlap_kerne
     }
   };
   if (warp >= T::NUM_CONSUMER_WARPS) {
+    if constexpr (T::PRODUCER_REGISTERS) kittens::warpgroup::decrease_registers<T::PRODUCER_REGISTERS>();
     typename layout::producer_state_t state;
     Ring<stages> ring{0, 1};
     for_each_task([&](auto& args) {
@@ -87,31 +91,29 @@ __global__ __launch_bounds__(block_threads<T>, T::NUM_BLOCKS) void overlap_kerne
       }
     });
   } else {
+    if constexpr (T::CONSUMER_REGISTERS) kittens::warpgroup::increase_registers<T::CONSUMER_REGISTERS>();
     typename layout::consumer_state_t state;
     Ring<stages> ring{0, 0};
     for_each_task([&](auto& args) {
       T::consumer::setup({state, args});
-      const int lead = T::NUM_CONSUMER_WARPS == 8 ? globals.debug >> 8 : 0;
-      if (lead && warp >= 4) asm volatile("bar.sync 2, 256;");
-      const int signal = warp < 4 ? lead - 1 : -1;
 #pragma unroll Unroll
       for (int iter = 0; iter < args.num_iters; ++iter, ring.advance()) {
         kittens::wait(shared.arrived[ring.stage], ring.phase);
         T::consumer::compute({state, *shared.inputs[ring.stage], shared.finished[ring.stage], iter, args});
-        if (T::SKEW) asm volatile("{.reg .pred p; setp.eq.s32 p, %0, %1; @p bar.arrive 2, 256;}" :: "r"(iter), "r"(signal));
       }
       T::consumer::finish({state, shared.finish, shared.finish_finished, args});
     });
   }
 }
 
-// A second driver over the same hooks, for blocks that take many large tiles. ThunderKittens' makes the consumer
-// warpgroups meet before and after `finish` and restarts its ring for each task. Here they never meet, so one's
-// wgmma covers part of the other's epilogue. The price: the finish block lies over the stages with nothing to
-// hold the producer back, so a block may use it only in its last task.
+// A second driver over the same hooks, for blocks that take many large tiles. ThunderKittens' makes the
+// consumer warpgroups meet before and after `finish` and restarts its ring for each task. Here they never
+// meet, so one's wgmma covers part of the other's epilogue. The price: the finish block lies over the stages
+// with nothing to hold the producer back, so a block may use it only in its last task.
 template <class T, int Unroll>
 struct OverlapDriver {
-  static constexpr int shared_bytes = offsetof(OverlapShared<T>, finish_finished) + sizeof(kittens::semaphore);
+  static constexpr int shared_bytes =
+      offsetof(OverlapShared<T>, finish_finished) + sizeof(kittens::semaphore);
   static constexpr auto kernel = overlap_kernel<T, Unroll>;
 };
 

@@ -5,6 +5,17 @@
 
 namespace pytk {
 
+// Loading and converting are apart, so that a caller can leave time between them.
+PYTK_DEVICE uint32_t factor_bits(const void* data, DType type, int64_t index) {
+  return type == DType::fp32 ? __ldca(static_cast<const uint32_t*>(data) + index)
+                             : __ldca(static_cast<const uint16_t*>(data) + index);
+}
+
+PYTK_DEVICE float factor_value(uint32_t bits, DType type) {
+  if (type == DType::fp16) return __half2float(__ushort_as_half(bits));
+  return __uint_as_float(type == DType::bf16 ? bits << 16 : bits);
+}
+
 // Rows past the edge repeat the last one: their results are never stored, and nothing outside is read.
 PYTK_DEVICE int64_t factor_index(const Factors& factors, int batch, int row, int rows) {
   return batch * factors.batch_stride + min(row, rows - 1) * factors.row_stride;
@@ -17,22 +28,20 @@ PYTK_DEVICE void read_factors(float (&values)[Count], const Factors& factors, in
   if (!factors.data) {
 #pragma unroll
     for (float& value : values) value = factors.value;
-  } else if (factors.type == DType::fp32) {
+    return;
+  }
+  const auto read_as = [&](DType type) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      values[i] = __ldca(static_cast<const float*>(factors.data) + factor_index(factors, batch, first + i * step, rows));
+      values[i] = factor_value(
+          factor_bits(factors.data, type, factor_index(factors, batch, first + i * step, rows)), type);
     }
+  };
+  // Spelling out the common type leaves its path with nothing but the loads.
+  if (factors.type == DType::fp32) {
+    read_as(DType::fp32);
   } else {
-    uint16_t bits[Count];
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      bits[i] = __ldca(static_cast<const uint16_t*>(factors.data) + factor_index(factors, batch, first + i * step, rows));
-    }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      values[i] = factors.type == DType::bf16 ? __uint_as_float(uint32_t{bits[i]} << 16)
-                                              : __half2float(__ushort_as_half(bits[i]));
-    }
+    read_as(factors.type == DType::bf16 ? DType::bf16 : DType::fp16);
   }
 }
 

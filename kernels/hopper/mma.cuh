@@ -36,8 +36,8 @@ struct Fragment {
   }
 };
 
-// The low word of a shared-memory matrix descriptor. The high word is the same for every 128-byte swizzled tile.
-// A transposed tile is a row of 64 x 64 boxes, each with K down its rows.
+// The low word of a shared-memory matrix descriptor. The high word is the same for every 128-byte swizzled
+// tile. A transposed tile is a row of 64 x 64 boxes, each with K down its rows.
 template <bool Transposed>
 struct Operand {
   static constexpr bool transposed = Transposed;

@@ -3,21 +3,24 @@
 #pragma once
 
 #include "../hopper/tile.cuh"
+#include "unaided.cuh"
 
 namespace pytk {
 
 template <class Tile>
-struct DirectMainloop {
+struct DirectMainloop : UnaidedMainloop {
   static constexpr Accumulation accumulation = Accumulation::direct;
   static constexpr int registers = Tile::sums::size;
 
   template <class Release>
-  PYTK_DEVICE static void step(typename Tile::sums& sums, typename Tile::operand_a a, typename Tile::operand_b b,
+  PYTK_DEVICE static void step(typename Tile::sums& sums, typename Tile::operand_a a,
+                               typename Tile::operand_b b, consumer_state&, const scratch_block&,
                                Release release_stage) {
     run_wgmma(&sums, 1, [&] {
 #pragma unroll
       for (int slab = 0; slab < Tile::slabs; ++slab) {
-        multiply_slab<Tile::a_type, Tile::b_type>(sums, a.skip_rows(slab * Tile::rows), b.skip_rows(slab * Tile::cols), true);
+        multiply_slab<Tile::a_type, Tile::b_type>(sums, a.skip_rows(slab * Tile::rows),
+                                                  b.skip_rows(slab * Tile::cols), true);
       }
     });
     release_stage();

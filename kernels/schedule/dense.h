@@ -62,7 +62,10 @@ struct DenseSchedule {
     const int band = per_band.split(index);
     int col = (band < full_bands ? Divisor(band_rows) : Divisor(last_band_rows)).split(index);
     if (band % 2) col = patch_cols - 1 - col;
-    const int row = band * band_rows.value + index;
+    return task_in_patch(batch, band * band_rows.value + index, col, rank);
+  }
+
+  PYTK_SHARED Task task_in_patch(int batch, int row, int col, int rank) const {
     const int part = cluster.k > 1 ? rank : 0;
     return {.batch = batch,
             .tile_row = cluster.m > 1 ? row * cluster.m + rank : row,

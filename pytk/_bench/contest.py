@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,9 @@ OURS, FLOOR = "pytk", "read"
 
 @dataclass(frozen=True)
 class Contest:
-    """Contestants on one shape. Each has a call for every input set, and the first call's result is checked."""
+    """Contestants on one shape. Each has a call for every input set, and its first is checked."""
 
-    contestants: dict[str, Sequence[Callable[[], Any]]]
+    contestants: Mapping[str, Sequence[Callable[[], Any]]]
     error: Callable[[Any], float]  # of a result, relative to float64
     allowed_error: float
     flops: int
@@ -82,7 +82,7 @@ def checked_errors(contest: Contest, where: str) -> dict[str, float]:
 def run_row(suite: Suite, shape: Shape, rounds: int) -> Row:
     contest = suite.contest(shape)
     errors = checked_errors(contest, f"{suite.name} {shape}")
-    entrants, least = contest.contestants, contest.least_microseconds()
+    entrants, least = dict(contest.contestants), contest.least_microseconds()
     if suite.method == "host":
         times = timer.host_race({name: calls[0] for name, calls in entrants.items()}, rounds)
     elif suite.method == "sustained":

@@ -23,7 +23,9 @@ def input_sets(shape: Shape, dtype: torch.dtype, out_dtype: torch.dtype) -> list
     m, n, k = shape
     count = timer.sets_to_rotate((m + n) * k * dtype.itemsize)
     outs = [torch.empty(m, n, device="cuda", dtype=out_dtype) for _ in range(count)]
-    return list(zip(random_matrices(count, m, k, dtype), random_matrices(count, n, k, dtype), outs, strict=True))
+    return list(
+        zip(random_matrices(count, m, k, dtype), random_matrices(count, n, k, dtype), outs, strict=True)
+    )
 
 
 def sample_rows(m: int) -> torch.Tensor:
@@ -59,8 +61,12 @@ def dense_contest(
     )
 
 
-def fp8(shape: Shape, row_scales: bool = False, fast_accum: bool = False, with_floor: bool = False) -> Contest:
-    x_scale, w_scale = (torch.rand((rows, 1) if row_scales else (), device="cuda") + 0.5 for rows in shape[:2])
+def fp8(
+    shape: Shape, row_scales: bool = False, fast_accum: bool = False, with_floor: bool = False
+) -> Contest:
+    x_scale, w_scale = (
+        torch.rand((rows, 1) if row_scales else (), device="cuda") + 0.5 for rows in shape[:2]
+    )
     peer_w_scale = w_scale.t()
     transposes: dict[int, torch.Tensor] = {}
 
@@ -72,7 +78,13 @@ def fp8(shape: Shape, row_scales: bool = False, fast_accum: bool = False, with_f
         if id(w) not in transposes:
             transposes[id(w)] = w.t()
         return torch._scaled_mm(
-            x, transposes[id(w)], x_scale, peer_w_scale, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out
+            x,
+            transposes[id(w)],
+            x_scale,
+            peer_w_scale,
+            out_dtype=out.dtype,
+            use_fast_accum=fast_accum,
+            out=out,
         )
 
     contestants: dict[str, Gemm] = {OURS: ours, "_scaled_mm": peer}
@@ -85,5 +97,8 @@ def half(shape: Shape, dtype: torch.dtype, with_floor: bool = False) -> Contest:
 
 
 def int8(shape: Shape, with_floor: bool = False) -> Contest:
-    contestants: dict[str, Gemm] = {OURS: pytk.gemm, "_int_mm": lambda x, w, out: torch._int_mm(x, w.t(), out=out)}
+    contestants: dict[str, Gemm] = {
+        OURS: pytk.gemm,
+        "_int_mm": lambda x, w, out: torch._int_mm(x, w.t(), out=out),
+    }
     return dense_contest(shape, (torch.int8, torch.int32), contestants, with_floor=with_floor)

@@ -21,7 +21,9 @@ def table(suite: Suite, rows: list[Row]) -> str:
     cells = [[suite.axes, *(f"{name} us" for name in names), "ratio", "pytk TFLOPS"]]
     for row in rows:
         times = [f"{row.microseconds[name]:.1f}" if name in row.microseconds else "-" for name in names]
-        rate = f"{row.flops / row.microseconds[OURS] / 1e6:.0f}" if row.flops and suite.method != "host" else "-"
+        rate = (
+            f"{row.flops / row.microseconds[OURS] / 1e6:.0f}" if row.flops and suite.method != "host" else "-"
+        )
         cells.append([_label(row), *times, f"{row.ratio:.3f}", rate])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in cells]
@@ -53,7 +55,9 @@ def _draw_ratios(axes: Any, suite: Suite, rows: list[Row]) -> None:
 
 def _draw_sweep(axes: Any, suite: Suite, rows: list[Row]) -> None:
     for name in rows[0].microseconds:
-        axes.loglog([row.shape[0] for row in rows], [row.microseconds[name] for row in rows], ".-", label=name)
+        axes.loglog(
+            [row.shape[0] for row in rows], [row.microseconds[name] for row in rows], ".-", label=name
+        )
     axes.set(xlabel="M", ylabel="microseconds")
     axes.set_title(f"{suite.name}: N = K = 4096", fontsize=10)
     axes.legend(fontsize=8)

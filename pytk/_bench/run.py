@@ -13,7 +13,11 @@ from pytk._bench.report import Results, table, write_json, write_plot
 
 def run_suites(suites: list[Suite], folder: Path, rounds: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    machine = {"card": torch.cuda.get_device_name(), "torch": str(torch.__version__), "pytk": pytk.__version__}
+    machine = {
+        "card": torch.cuda.get_device_name(),
+        "torch": str(torch.__version__),
+        "pytk": pytk.__version__,
+    }
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     print("A ratio is the fastest peer's time over pytk's.\n", flush=True)
     torch.manual_seed(0)

@@ -4,8 +4,10 @@ from functools import partial
 
 import torch
 
+from pytk._bench.block import block_scaled, quantizer
 from pytk._bench.contest import Suite
 from pytk._bench.dense import fp8, half, int8
+from pytk._bench.grouped import grouped
 
 SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
 LARGE = [
@@ -17,26 +19,70 @@ LARGE = [
     (4096, 28672, 4096),
     (4096, 4096, 14336),
 ]
-DECODE = [(1, 4096, 4096), (16, 4096, 14336), (64, 7168, 2048), (128, 2112, 7168), (128, 28672, 4096), (256, 4096, 4096)]
+DECODE = [
+    (1, 4096, 4096),
+    (16, 4096, 14336),
+    (64, 7168, 2048),
+    (128, 2112, 7168),
+    (128, 28672, 4096),
+    (256, 4096, 4096),
+]
 ROUTER = [(m, 256, 7168) for m in (1, 16, 64, 256, 901, 4096, 14104)]
 OTHER_ROUTERS = [(m, n, k) for n, k in ((128, 4096), (384, 6144)) for m in (8, 200, 2000, 16384)]
+GROUPED = [
+    (g, mean, n, k) for g in (8, 32) for n, k in ((4096, 7168), (7168, 2048)) for mean in (16, 128, 2048)
+]
 # Each power of two, and the M just past it, where a tile's edge costs most.
-SWEEP = [(m, 4096, 4096) for m in sorted({1, 4, 8192} | {m for p in range(4, 13) for m in (2**p, 2**p + 1, 3 * 2 ** (p - 1))})]
+SWEEP = [
+    (m, 4096, 4096)
+    for m in sorted({1, 4, 8192} | {m for p in range(4, 13) for m in (2**p, 2**p + 1, 3 * 2 ** (p - 1))})
+]
 
 SUITES = [
     Suite("large-fast", "FP8, tensor scales, fast accumulation", LARGE, partial(fp8, fast_accum=True)),
     Suite("large-default", "FP8, tensor scales, promoted", LARGE, fp8),
     Suite("large-row", "FP8, row scales, promoted", LARGE, partial(fp8, row_scales=True)),
-    Suite("sustained-fast", "FP8, fast accumulation, at the power limit", SQUARE[:1], partial(fp8, fast_accum=True), "sustained"),
+    Suite("large-block", "FP8, 1 x 128 and 128 x 128 scales", LARGE, block_scaled),
+    Suite(
+        "sustained-fast",
+        "FP8, fast accumulation, at the power limit",
+        SQUARE[:1],
+        partial(fp8, fast_accum=True),
+        "sustained",
+    ),
     Suite("sustained-default", "FP8, promoted, at the power limit", SQUARE[:1], fp8, "sustained"),
     Suite("host", "host time of an eager call, with tensor scales and out", [(128, 256, 256)], fp8, "host"),
     Suite("decode-tensor", "FP8, tensor scales, promoted", DECODE, partial(fp8, with_floor=True)),
     Suite("decode-row", "FP8, row scales, promoted", DECODE, partial(fp8, row_scales=True, with_floor=True)),
-    Suite("router-fp16", "fp16, DeepSeek-V3's router", ROUTER, partial(half, dtype=torch.float16, with_floor=True)),
-    Suite("router-others", "bf16, other routers", OTHER_ROUTERS, partial(half, dtype=torch.bfloat16, with_floor=True)),
+    Suite(
+        "decode-block", "FP8, 1 x 128 and 128 x 128 scales", DECODE, partial(block_scaled, with_floor=True)
+    ),
+    Suite(
+        "router-fp16",
+        "fp16, DeepSeek-V3's router",
+        ROUTER,
+        partial(half, dtype=torch.float16, with_floor=True),
+    ),
+    Suite(
+        "router-others",
+        "bf16, other routers",
+        OTHER_ROUTERS,
+        partial(half, dtype=torch.bfloat16, with_floor=True),
+    ),
     Suite("square-bf16", "bf16", SQUARE, partial(half, dtype=torch.bfloat16, with_floor=True)),
     Suite("square-fp16", "fp16", SQUARE, partial(half, dtype=torch.float16, with_floor=True)),
     Suite("square-int8", "int8 to int32", SQUARE, partial(int8, with_floor=True)),
+    Suite("grouped", "FP8 experts with uneven loads, block scales", GROUPED, grouped, axes="G,mean M,N,K"),
+    *(
+        Suite(
+            f"quantize-{name}",
+            f"bf16 to e4m3, {name} scales",
+            [(8192, 7168)],
+            partial(quantizer, granularity=name),
+            axes="M,K",
+        )
+        for name in ("row", "group", "block", "tensor")
+    ),
     Suite("sweep", "FP8, tensor scales, promoted, N = K = 4096", SWEEP, fp8),
 ]
 
@@ -49,5 +95,7 @@ def select(names: list[str]) -> list[Suite]:
 
     for name in names:
         if not any(matches(suite, name) for suite in SUITES):
-            raise ValueError(f"there is no suite {name!r}; choose from {', '.join(suite.name for suite in SUITES)}")
+            raise ValueError(
+                f"there is no suite {name!r}; choose from {', '.join(suite.name for suite in SUITES)}"
+            )
     return [suite for suite in SUITES if not names or any(matches(suite, name) for name in names)]

@@ -1,7 +1,55 @@
-"""Which kernels are built in, and the source that instantiates them."""
+"""Which kernels are built in, and the source that instantiates them.
 
-from dataclasses import dataclass
-from itertools import groupby
+M, N, K, the cluster, the scales' strides and the output type are run-time values, so a kernel is just its input
+types, its main loop and a shape.
+"""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Shape:
+    tile_m: int
+    tile_n: int
+    stages: int
+    slabs: int = 1  # of 128 bytes of K in a stage; small tiles take several to spread a stage's fixed cost
+    slots: int = 2  # of 2 KB for each warp's output
+    swapped: bool = False
+    blocks_per_sm: int = 1  # with 2, the next call's blocks are ready before this one's finish
+
+
+# Blocks that take many of these gain from the overlap driver.
+T128x256 = Shape(128, 256, stages=4)
+T128x224 = Shape(128, 224, stages=4)
+T192x176 = Shape(192, 176, stages=4, slots=1)
+T128x176 = Shape(128, 176, stages=5)
+T128x128 = Shape(128, 128, stages=6)
+T128x96 = Shape(128, 96, stages=6)
+S224x128 = Shape(224, 128, stages=4, swapped=True)
+S160x128 = Shape(160, 128, stages=5, swapped=True)
+S96x128 = Shape(96, 128, stages=6, swapped=True)
+
+T128x64 = Shape(128, 64, stages=4, slabs=2, slots=1)
+T64x128 = Shape(64, 128, stages=4, slabs=2)
+T64x64 = Shape(64, 64, stages=6, slabs=2, slots=1)
+T64x64_TWICE = Shape(64, 64, stages=3, slabs=2, slots=1, blocks_per_sm=2)
+T64x32_TWICE = Shape(64, 32, stages=4, slabs=2, slots=1, blocks_per_sm=2)
+S32x128 = Shape(32, 128, stages=5, slabs=2, slots=1, swapped=True)
+S32x64_TWICE = Shape(32, 64, stages=4, slabs=2, slots=1, swapped=True, blocks_per_sm=2)
+S16x64 = Shape(16, 64, stages=5, slabs=4, slots=1, swapped=True)
+S16x64_TWICE = Shape(16, 64, stages=5, slabs=2, slots=1, swapped=True, blocks_per_sm=2)
+
+_SMALL = [T128x64, T64x128, T64x64, T64x64_TWICE, T64x32_TWICE, S32x128, S32x64_TWICE, S16x64, S16x64_TWICE]
+_COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, S224x128, S160x128, S96x128, *_SMALL]
+# Three warpgroups have too few registers to promote, or to convert integer sums.
+_DIRECT = [*_COMMON, T192x176]
+# The ring of scales takes some shared memory and some registers.
+_SCALED = [T128x256, T128x224, T128x176, replace(T128x128, slots=1), S96x128, T128x64, Shape(64, 128, stages=8), T64x64]
+_SCALED += [S32x128, S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
+# Rarer calls get fewer shapes, which keeps the build short.
+_FEW = [T128x256, T128x64, S16x64_TWICE]
+_FEW_SCALED = [T128x256, S32x64_TWICE]
+_TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
 
 
 @dataclass(frozen=True)
@@ -9,61 +57,73 @@ class GemmKernel:
     x_type: str
     w_type: str
     mainloop: str
-    tile_m: int
-    tile_n: int
-    stages: int
-    unroll: int = 1
-    slots: int = 2
-    driver: int = 0
-    slabs: int = 1
-    swapped: bool = False
+    shape: Shape
     w_transposed: bool = False
-    blocks_per_sm: int = 1
-
-    batch: int = 1
-    skew: int = 0
 
     @property
     def name(self) -> str:
-        return f"{self.x_type}_{self.mainloop}_{self.tile_m}x{self.tile_n}{'S' * self.swapped}{'T' * self.w_transposed}_k{self.slabs}s{self.stages}d{self.driver}b{self.blocks_per_sm}{'B' * (self.batch > 1)}{'K' * self.skew}"
+        shape = self.shape
+        marks = "_swapped" * shape.swapped + "_transposed" * self.w_transposed + "_twice" * (shape.blocks_per_sm > 1)
+        return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
+
+    def _driver(self) -> str:
+        if self.shape.tile_m * self.shape.tile_n <= 128 * 64:
+            return "KittensDriver<gemm>"
+        # Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled.
+        return f"OverlapDriver<gemm, {1 if self.mainloop == 'direct' else 4}>"
 
     def source(self) -> str:
-        flags = f"{str(self.swapped).lower()}, {str(self.w_transposed).lower()}"
-        driver = f"OverlapDriver<gemm, {self.unroll}>" if self.driver else "KittensDriver<gemm>"
+        shape = self.shape
+        flags = f"{shape.swapped}, {self.w_transposed}".lower()
+        mainloop = f"{self.mainloop.title()}Mainloop<tile{f', {shape.stages}' * (self.mainloop == 'scaled')}>"
         return f"""
 namespace {self.name} {{
-using tile = Tile<DType::{self.x_type}, DType::{self.w_type}, {self.tile_m}, {self.tile_n}, {self.slabs}, {flags}>;
-struct gemm : gemm_template<tile, {self.mainloop.title()}Mainloop<tile>, TileStoreEpilogue<tile, {self.slots}, {self.batch}>, {self.stages}, {self.blocks_per_sm}> {{ static constexpr bool SKEW = {self.skew}; }};
-const bool added = add_gemm<gemm, {driver}>("{self.name}");
+using tile = Tile<DType::{self.x_type}, DType::{self.w_type}, {shape.tile_m}, {shape.tile_n}, {shape.slabs}, {flags}>;
+using epilogue = TileStoreEpilogue<tile, {shape.slots}>;
+struct gemm : gemm_template<tile, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
+const bool added = add_gemm<gemm, {self._driver()}>("{self.name}");
 }}
 """
 
 
-def builtin_kernels() -> list[GemmKernel]:
-    K = GemmKernel
-    ks = []
-    for e in (("e4m3", "e4m3", "promoted"), ("fp16", "fp16", "direct"), ("e4m3", "e4m3", "direct")):
-        u = 4 if e[2] == "promoted" else 1
-        ks += [K(*e, 128, n, s, u, driver=1) for n, s in ((256, 4), (224, 4), (176, 5), (128, 6))]
-        if u == 1:
-            ks += [K(*e, 192, 176, 4, 1, 1, driver=1)]
-        if e[0] == "e4m3":
-            ks += [K(*e, 128, 256, 4, u, driver=1, batch=2), K(*e, 128, 256, 4, u, driver=1, skew=1)]
-        if e == ("e4m3", "e4m3", "direct"):
-            continue
-        ks += [K(*e, 128, 96, 6, u, driver=1)]
-        ks += [K(*e, m, 128, s, u, driver=1, swapped=True) for m, s in ((224, 4), (160, 5), (96, 6))]
-        for m, n, k, s, b in ((128, 64, 2, 4, 1), (64, 128, 2, 4, 1), (64, 64, 2, 6, 1), (64, 64, 2, 3, 2), (64, 32, 2, 4, 2)):
-            ks.append(K(*e, m, n, s, slots=1 + (n > 64), slabs=k, blocks_per_sm=b))
-        for m, n, k, s, b in ((16, 64, 2, 5, 2), (16, 64, 4, 5, 1), (32, 64, 2, 4, 2), (32, 128, 2, 5, 1)):
-            ks.append(K(*e, m, n, s, slots=1, slabs=k, swapped=True, blocks_per_sm=b))
-    ks += [K("int8", "int8", "direct", 128, 256, 4, driver=1), K("int8", "int8", "direct", 16, 64, 5, 1, 1, slabs=2, swapped=True, blocks_per_sm=2)]
-    e = ("fp16", "fp16", "direct")
-    ks += [K(*e, 128, 256, 4, driver=1, w_transposed=True), K(*e, 16, 64, 5, 1, 1, slabs=2, swapped=True, blocks_per_sm=2, w_transposed=True)]
-    return ks
+def _gemm_sources() -> dict[str, list[GemmKernel]]:
+    def kernels(x: str, w: str, mainloop: str, shapes: list[Shape], transposed: bool = False) -> list[GemmKernel]:
+        return [GemmKernel(x, w, mainloop, shape, transposed) for shape in shapes]
+
+    files = {
+        "e4m3_direct": kernels("e4m3", "e4m3", "direct", _DIRECT),
+        "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", _COMMON),
+        "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", _SCALED),
+        "int8": kernels("int8", "int8", "direct", _COMMON),
+    }
+    for half in ("fp16", "bf16"):
+        files[half] = kernels(half, half, "direct", _DIRECT) + kernels(half, half, "direct", _TRANSPOSED, True)
+    for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
+        files[f"{x}_{w}"] = kernels(x, w, "direct", _FEW) + kernels(x, w, "promoted", _FEW) + kernels(x, w, "scaled", _FEW_SCALED)
+    return files
+
+
+def _quantize_source() -> str:
+    kernels = {name: (f"{name}<T>", 256) for name in ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")}
+    kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
+    for team, threads in ((32, 256), (128, 128), (256, 256), (512, 512), (1024, 1024)):
+        kernels[f"quantize_rows_{team}"] = (f"quantize_rows<T, {team}, {threads}>", threads)
+    added = [
+        f'    add_kernel<{template.replace("<T", f"<{cuda_type}")}>("{name}_{torch_name}", {threads}),\n'
+        for torch_name, cuda_type in (("float32", "float"), ("float16", "half"), ("bfloat16", "nv_bfloat16"))
+        for name, (template, threads) in kernels.items()
+    ]
+    return _head("quantize/kernels.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
+
+
+def _head(header: str) -> str:
+    return f'#include "{header}"\n#include "unit.cuh"\nusing namespace pytk;\n'
 
 
 def builtin_sources() -> dict[str, str]:
-    head = '#include "gemm.cuh"\n#include "unit.cuh"\nusing namespace pytk;\n'
-    kernels = builtin_kernels()
-    return {f"gemm_{i}": head + "".join(kernel.source() for kernel in kernels[i::4]) for i in range(4)}
+    """Source files by name. Each costs seconds before its first kernel, so they are few."""
+    sources = {
+        f"gemm_{name}": _head("gemm.cuh") + "".join(kernel.source() for kernel in kernels)
+        for name, kernels in _gemm_sources().items()
+    }
+    return sources | {"quantize": _quantize_source()}

@@ -65,7 +65,7 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
     includes = ["../kernels", "../pytk/_include/generated"]
     includes += [f"../pytk/_include/thunderkittens/{part}" for part in ("include", "prototype")]
     system_includes = ["include", nvcc.include, sysconfig.get_path("include")]
-    variables = {
+    variables: dict[str, Iterable[object]] = {
         "nvcc": [nvcc.path],
         "nvcc_flags": [*NVCC_FLAGS, *(f"-I{folder}" for folder in includes)],
         "nvcc_link_flags": ["-arch=sm_90a", "--no-device-link", f"-L{nvcc.lib}", "-Xlinker=-s,--exclude-libs,ALL"],

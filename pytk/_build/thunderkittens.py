@@ -5,6 +5,7 @@ import ssl
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import cast
 
 from .files import THUNDERKITTENS, BuildError, files_under, mirror, write_if_changed
 from .pip_settings import pip_settings
@@ -31,17 +32,18 @@ def is_pinned(folder: Path) -> bool:
 def _download(folder: Path) -> Path:
     from unearth import PackageFinder
     from unearth.auth import MultiDomainBasicAuth
-    from unearth.fetchers import PyPIClient
+    from unearth.fetchers import Fetcher, PyPIClient
 
     settings = pip_settings()
-    finder = PackageFinder(index_urls=settings.get("index-url", "").split(), no_binary=[":all:"])
+    # This finder only gathers places to look. Given no index, it starts from the default one.
+    places = PackageFinder(index_urls=settings.get("index-url", "").split())
     for url in settings.get("extra-index-url", "").split():
-        finder.add_index_url(url)
+        places.add_index_url(url)
     if settings.get("no-index", "").lower() in ("1", "y", "yes", "t", "true", "on"):
-        finder.sources.clear()
-    indexes = [source["url"] for source in finder.sources]
+        places.sources.clear()
+    indexes = [source["url"] for source in places.sources]
     for link in settings.get("find-links", "").split():
-        finder.add_find_links(link)
+        places.add_find_links(link)
     with PyPIClient(
         trusted_hosts=settings.get("trusted-host", "").split(),
         verify=ssl.create_default_context(cafile=settings["cert"]) if "cert" in settings else True,
@@ -49,8 +51,8 @@ def _download(folder: Path) -> Path:
         proxy=settings.get("proxy"),
     ) as session:
         session.auth = MultiDomainBasicAuth(index_urls=indexes, prompting=False)
-        sources, finder = finder.sources, PackageFinder(session, no_binary=[":all:"], ignore_compatibility=True)
-        finder.sources = sources
+        finder = PackageFinder(cast(Fetcher, session), no_binary=[":all:"], ignore_compatibility=True)
+        finder.sources = places.sources
         best = finder.find_best_match(_ARCHIVE, allow_yanked=True).best
         if best is None:
             raise BuildError("pip's indexes do not offer it")

@@ -12,7 +12,9 @@ from pytk._cli.common import positive, why_no_hopper
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(suite.name for suite in SUITES)
     parser.add_argument("suites", nargs="*", help=f"{names}; `large` means every large-*; all by default")
-    parser.add_argument("--out", type=Path, default=Path("bench-results"), help="folder (default: %(default)s)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("bench-results"), help="folder (default: %(default)s)"
+    )
     parser.add_argument("--rounds", type=positive, default=timer.ROUNDS, help="default: %(default)s")
 
 

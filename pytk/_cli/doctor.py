@@ -29,16 +29,21 @@ def _gpu_speed(size: int) -> str:
     contest = dense.fp8((size, size, size))
     times = timer.race(contest.contestants, contest.least_microseconds())
     ours, peer = times.pop(OURS), min(times.values())
-    return f"{ours:.1f} us, {contest.flops / ours / 1e6:.0f} TFLOPS with bf16 output; torch._scaled_mm takes {peer:.1f} us"
+    rate = contest.flops / ours / 1e6
+    return f"{ours:.1f} us, {rate:.0f} TFLOPS with bf16 output; torch._scaled_mm takes {peer:.1f} us"
 
 
 def run(arguments: argparse.Namespace) -> int:
     no_hopper = why_no_hopper()
     cuda = f"{_C._cuda_version // 1000}.{_C._cuda_version % 1000 // 10}"
     _show("pytk", f"{pytk.__version__}, with torch {torch.__version__} on Python {platform.python_version()}")
-    _show("kernels", f"{len(_C._kernel_names())} for sm_90a, from CUDA {cuda} and ThunderKittens {COMMIT[:10]}")
+    _show(
+        "kernels", f"{len(_C._kernel_names())} for sm_90a, from CUDA {cuda} and ThunderKittens {COMMIT[:10]}"
+    )
     if no_hopper:
-        _show("device", f"CPU, because {no_hopper}. No kernel runs: this checks only the slow plain-torch path.")
+        _show(
+            "device", f"CPU, because {no_hopper}. No kernel runs: this checks only the slow plain-torch path."
+        )
     else:
         _show("device", torch.cuda.get_device_name())
 
@@ -54,5 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     error = relative_error(out, x.double() @ w.double().T)
     is_right = error <= _ALLOWED_ERROR
     _show("error", f"{error:.1e} relative to float64: {'ok' if is_right else 'WRONG'}")
-    _show("speed", f"{seconds * 1e3:.0f} ms, {2 * size**3 / seconds / 1e9:.0f} GFLOPS on the CPU" if no_hopper else _gpu_speed(size))
+    _show(
+        "speed",
+        f"{seconds * 1e3:.0f} ms, {2 * size**3 / seconds / 1e9:.0f} GFLOPS on the CPU"
+        if no_hopper
+        else _gpu_speed(size),
+    )
     return 0 if is_right else 1

@@ -11,7 +11,9 @@ from pytk._cli.common import DTYPES, positive
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in "MNK":
         parser.add_argument(name, type=positive)
-    parser.add_argument("--dtype", choices=list(DTYPES)[:5], default="e4m3", help="of x and w (default: e4m3)")
+    parser.add_argument(
+        "--dtype", choices=list(DTYPES)[:5], default="e4m3", help="of x and w (default: e4m3)"
+    )
     parser.add_argument("--out-dtype", choices=DTYPES)
     parser.add_argument("--fast-accum", action="store_true")
     parser.add_argument("--batch-invariant", action="store_true")

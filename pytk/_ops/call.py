@@ -20,6 +20,7 @@ class GemmCall(NamedTuple):
     batch_invariant: bool = False
     max_sms: int | None = None
     fp8_only: bool = False
+    offsets: torch.Tensor | None = None
 
     def tensors(self) -> list[torch.Tensor]:
         return [argument for argument in self if isinstance(argument, torch.Tensor)]

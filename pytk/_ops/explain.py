@@ -7,7 +7,7 @@ from typing import Any
 
 import pytk._C as _C
 from pytk._ops.call import GemmCall
-from pytk._ops.gemm import fp8_gemm, gemm
+from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def _as_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     if fn is _C.fp8_gemm:
         given = inspect.signature(lambda A, B, C: None).bind(*args, **kwargs).arguments
         return GemmCall(given["A"], given["B"], given["C"], fp8_only=True)
-    if fn not in (fp8_gemm, gemm):
-        raise TypeError(f"fn must be pytk.fp8_gemm or pytk.gemm; got {fn!r}")
+    if fn not in (fp8_gemm, gemm, grouped_gemm):
+        raise TypeError(f"fn must be pytk.fp8_gemm, pytk.gemm or pytk.grouped_gemm; got {fn!r}")
     return GemmCall(**inspect.signature(fn).bind(*args, **kwargs).arguments, fp8_only=fn is fp8_gemm)
 
 
@@ -54,7 +54,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     call = _as_call(fn, args, kwargs)
     checked = _C._CheckedGemm(call)
-    if 0 in checked.sizes:
+    if call.x.numel() == 0 or call.w.numel() == 0:
         return Explanation("no kernel: the product is empty")
     if not (checked.on_hopper or call.x.is_meta):
         return Explanation(f"plain torch on {call.x.device}, which is not a Hopper GPU")

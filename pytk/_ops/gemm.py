@@ -1,4 +1,4 @@
-"""pytk.fp8_gemm and pytk.gemm. A warm call is one of these functions and one call into the binding."""
+"""The GEMM calls. A warm call is one of these functions and one call into the binding."""
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -30,16 +30,18 @@ def fp8_gemm(
         x: `[..., K]`, e4m3 or e5m2. With a batched `w` it is `[L, M, K]`.
         w: `[N, K]` or `[L, N, K]`, e4m3 or e5m2.
         out: `[..., N]` in e4m3, e5m2, bf16, fp16 or fp32. It is allocated if absent, and returned.
-        x_scale: a number, or a tensor whose shape says its kind: one element, or one per row.
-        w_scale: the same for `w`.
+        x_scale: a number, or a tensor whose shape says its kind: one element, one for each row, or
+            `[M, ceil(K/128)]` for groups of 128.
+        w_scale: the same for `w`, or `[ceil(N/128), ceil(K/128)]` for 128 x 128 blocks.
         bias: `[N]`.
         out_scale: a number or one element.
         out_dtype: the type of an allocated `out`; bf16 by default.
-        fast_accum: leave the running sum in the tensor cores. Faster, but badly wrong on long one-signed sums.
+        fast_accum: skip the promotion to fp32. Faster, but badly wrong on long one-signed sums.
         batch_invariant: make each row's bits independent of M.
         max_sms: use at most this many SMs.
     """
-    call = (x, w, out, x_scale, w_scale, bias, out_scale, out_dtype, fast_accum, batch_invariant, max_sms, True)
+    options = (out_dtype, fast_accum, batch_invariant, max_sms, True, None)
+    call = (x, w, out, x_scale, w_scale, bias, out_scale, *options)
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
 
 
@@ -59,8 +61,40 @@ def gemm(
 ) -> torch.Tensor:
     """`fp8_gemm` for fp16, bf16, int8 and FP8 inputs.
 
-    The default output type is the inputs' own for fp16 and bf16. For int8 it is int32, which is exact, or bf16
-    where a scale or a bias is given. Only FP8 has a less accurate mode for `fast_accum` to choose.
+    The default output type is the inputs' own for fp16 and bf16. For int8 it is int32, which is exact, or
+    bf16 where a scale or a bias is given. Only FP8 has a less accurate mode for `fast_accum` to choose.
     """
-    call = (x, w, out, x_scale, w_scale, bias, out_scale, out_dtype, fast_accum, batch_invariant, max_sms, False)
+    options = (out_dtype, fast_accum, batch_invariant, max_sms, False, None)
+    call = (x, w, out, x_scale, w_scale, bias, out_scale, *options)
+    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+
+
+def grouped_gemm(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    offsets: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    bias: torch.Tensor | None = None,
+    out_scale: Scale = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> torch.Tensor:
+    """`gemm` of each group of rows of `x` with its own matrix of `w`, in one launch.
+
+    Args:
+        x: `[rows, K]`, with the groups one after another and unpadded.
+        w: `[G, N, K]`. `w_scale` and `bias` gain a leading G too.
+        offsets: int32 `[G]` on x's device: the row at which each group ends. An offset below an earlier one
+            gives an empty group, and one past the end counts as the end.
+        out: `[rows, N]`. Rows after the last group are left alone, or are zero where pytk allocates it.
+    """
+    if offsets is None:
+        raise TypeError("offsets must be a torch.Tensor; got NoneType")
+    options = (out_dtype, fast_accum, batch_invariant, max_sms, False, offsets)
+    call = (x, w, out, x_scale, w_scale, bias, out_scale, *options)
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)

@@ -1,4 +1,4 @@
-"""The GEMM as torch.library ops, for torch.compile, autograd and tensor subclasses. Plain eager calls skip them."""
+"""The GEMM as torch.library ops, for tracing, autograd and subclasses. Plain eager calls skip them."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ from pytk._ops.run import run_gemm
 _INPUTS = (
     "Tensor x, Tensor w, Tensor? bias, Tensor? x_scale, Tensor? w_scale, Tensor? out_scale, "
     "float? x_number, float? w_number, float? out_number, "
-    "ScalarType? out_dtype, bool fast_accum, bool batch_invariant, int? max_sms, bool fp8_only"
+    "ScalarType? out_dtype, bool fast_accum, bool batch_invariant, int? max_sms, bool fp8_only, "
+    "Tensor? offsets"
 )
 
 
@@ -21,7 +22,14 @@ def _to_op_inputs(call: GemmCall) -> tuple[Any, ...]:
     scales = (call.x_scale, call.w_scale, call.out_scale)
     tensors = [scale if isinstance(scale, torch.Tensor) else None for scale in scales]
     numbers = [None if isinstance(scale, torch.Tensor) else scale for scale in scales]
-    options = (call.out_dtype, call.fast_accum, call.batch_invariant, call.max_sms, call.fp8_only)
+    options = (
+        call.out_dtype,
+        call.fast_accum,
+        call.batch_invariant,
+        call.max_sms,
+        call.fp8_only,
+        call.offsets,
+    )
     return (call.x, call.w, call.bias, *tensors, *numbers, *options)
 
 

@@ -5,12 +5,14 @@ It sums in float64, which is exact for int8 and which neither autocast nor torch
 
 import functools
 import warnings
+from typing import NamedTuple
 
 import torch
 
 import pytk._C as _C
 from pytk._ops.call import GemmCall, Scale
 
+GROUP = 128
 # Each float64 temporary holds about this many elements.
 _PIECE = 1 << 24
 
@@ -34,6 +36,14 @@ def warn_if_accelerator(device: torch.device) -> None:
         )
 
 
+def spread(scale: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
+    """Repeats group and block scales `[..., r, c]` until they broadcast against `[..., rows, cols]`."""
+    for dim, extent in ((-2, rows), (-1, cols)):
+        if scale.shape[dim] not in (1, extent):
+            scale = scale.repeat_interleave(GROUP, dim).narrow(dim, 0, extent)
+    return scale
+
+
 def _factors(given: Scale, extents: tuple[int, ...], device: torch.device, absent: float = 1) -> torch.Tensor:
     if isinstance(given, torch.Tensor):
         return given.double().reshape(extents)
@@ -41,30 +51,64 @@ def _factors(given: Scale, extents: tuple[int, ...], device: torch.device, absen
     return torch.full((1, 1, 1), value, dtype=torch.float32, device=device).double()
 
 
-def plain_gemm(call: GemmCall, checked: _C._CheckedGemm, out: torch.Tensor) -> None:
-    batches, m, n, k = checked.sizes
-    device = out.device
-    x, w = call.x.reshape(batches, m, k), call.w.reshape(batches, n, k)
-    x_scale = _factors(call.x_scale, checked.x_scale_extents, device).expand(batches, m, 1)
-    w_scale = _factors(call.w_scale, checked.w_scale_extents, device).expand(batches, n, 1)
-    bias = _factors(call.bias, checked.bias_extents, device, absent=-0.0).expand(batches, n, 1)
-    out_scale = _factors(call.out_scale, (1, 1, 1), device)
+class _Operand(NamedTuple):
+    values: torch.Tensor  # [batches, rows, K]
+    scale: torch.Tensor  # [batches, rows, 1 or groups of K]
 
-    result = out if out.is_contiguous() else torch.empty_like(out, memory_format=torch.contiguous_format)
-    step = max(1, min(4096, _PIECE // max(k, 1)))
-    batch_step = max(1, _PIECE // max(1, (m + n) * k + m * n))
-    # BLAS picks its order of summation by shape, so invariance needs one row at a time.
-    row_step, batch_step = (1, 1) if call.batch_invariant else (step, batch_step)
-    for some in _slices(batches, batch_step):
-        for cols in _slices(n, step):
-            w_part = w[some, cols].double().mT
-            for rows in _slices(m, row_step):
-                sums = x[some, rows].double() @ w_part
-                sums = sums * x_scale[some, rows] * w_scale[some, cols].mT + bias[some, cols].mT
-                result.view(batches, m, n)[some, rows, cols] = round_to(sums * out_scale, out.dtype)
-    if result is not out:
-        out.copy_(result)
+    def part(self, batches: slice, rows: slice) -> "_Operand":
+        return _Operand(self.values[batches, rows], self.scale[batches, rows])
+
+    def widen(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The values with any scales along K applied, and the row scales that are left for the sums."""
+        values = self.values.double()
+        if self.scale.shape[-1] == 1:
+            return values, self.scale
+        return values * spread(self.scale, *values.shape[1:]), values.new_ones(*values.shape[:2], 1)
+
+
+def _operand(values: torch.Tensor, scale: Scale, extents: tuple[int, ...]) -> _Operand:
+    batches, rows, _ = values.shape
+    return _Operand(
+        values, spread(_factors(scale, extents, values.device), rows, extents[2]).expand(batches, rows, -1)
+    )
 
 
 def _slices(count: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _multiply(
+    x: _Operand, w: _Operand, bias: torch.Tensor, out_scale: torch.Tensor, out: torch.Tensor, row_by_row: bool
+) -> None:
+    (batches, m, k), n = x.values.shape, out.shape[2]
+    step = max(1, min(4096, _PIECE // max(k, 1)))
+    # BLAS picks its order of summation by shape, so invariance needs one row at a time.
+    row_step, batch_step = (1, 1) if row_by_row else (step, max(1, _PIECE // ((m + n) * k + m * n)))
+    for some in _slices(batches, batch_step):
+        for cols in _slices(n, step):
+            right, w_scale = w.part(some, cols).widen()
+            for rows in _slices(m, row_step):
+                left, x_scale = x.part(some, rows).widen()
+                sums = left @ right.mT * x_scale * w_scale.mT + bias[some, cols].mT
+                out[some, rows, cols] = round_to(sums * out_scale, out.dtype)
+
+
+def plain_gemm(call: GemmCall, checked: _C._CheckedGemm, out: torch.Tensor) -> None:
+    batches, m, n, k = checked.sizes
+    matrices = batches if call.offsets is None else len(call.w)
+    x = _operand(call.x.reshape(batches, m, k), call.x_scale, checked.x_scale_extents)
+    w = _operand(call.w.reshape(matrices, n, k), call.w_scale, checked.w_scale_extents)
+    bias = _factors(call.bias, checked.bias_extents, out.device, absent=-0.0).expand(matrices, n, 1)
+    out_scale = _factors(call.out_scale, (1, 1, 1), out.device)
+    if call.offsets is None:
+        result = out.contiguous()
+        _multiply(x, w, bias, out_scale, result.view(batches, m, n), call.batch_invariant)
+        out.copy_(result)
+        return
+    start = 0
+    for group, offset in enumerate(call.offsets.tolist()):
+        if (end := min(offset, m)) > start:
+            one, rows, everything = slice(group, group + 1), slice(start, end), slice(None)
+            operands = x.part(everything, rows), w.part(one, everything)
+            _multiply(*operands, bias[one], out_scale, out[None, rows], call.batch_invariant)
+            start = end

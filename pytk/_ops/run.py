@@ -20,22 +20,32 @@ def _repack(call: GemmCall, checked: _C._CheckedGemm) -> GemmCall:
     for name, _ in checked.copies():
         given = getattr(call, name)
         packed = _empty_with_aligned_rows(given) if name in ("x", "w") else given.new_empty(given.shape)
-        call = call._replace(**{name: packed if name == "out" else packed.copy_(given)})
+        call = GemmCall(**{**call._asdict(), name: packed.copy_(given)})
     return call
+
+
+def _with_a_k_of_zeros(call: GemmCall) -> GemmCall:
+    """The copy engine cannot describe K = 0. Zeros give the same sums, and need no scales along K."""
+    x, w = (operand.new_zeros(*operand.shape[:-1], _ROW_ALIGNMENT) for operand in (call.x, call.w))
+    x_scale, w_scale = (
+        None if isinstance(scale, torch.Tensor) and scale.numel() == 0 else scale
+        for scale in (call.x_scale, call.w_scale)
+    )
+    return call._replace(x=x, w=w, x_scale=x_scale, w_scale=w_scale)
 
 
 @torch.no_grad()
 def run_gemm(call: GemmCall) -> torch.Tensor:
     checked = _C._CheckedGemm(call)
-    out = call.x.new_empty(call.out_shape(), dtype=checked.out_dtype) if call.out is None else call.out
-    if out.is_meta or out.numel() == 0:
+    allocate = call.x.new_empty if call.offsets is None else call.x.new_zeros
+    out = allocate(call.out_shape(), dtype=checked.out_dtype) if call.out is None else call.out
+    if out.is_meta or out.numel() == 0 or len(call.w) == 0:
         return out
     if not checked.on_hopper:
         warn_if_accelerator(out.device)
-    # With K = 0 there is nothing to multiply, and only the bias is left.
-    if not checked.on_hopper or call.x.shape[-1] == 0:
         plain_gemm(call, checked, out)
         return out
-    result = _C._launch_gemm(_repack(call._replace(out=out), checked))
+    call = call._replace(out=out) if call.x.shape[-1] else _with_a_k_of_zeros(call._replace(out=out))
+    result = _C._launch_gemm(_repack(call, _C._CheckedGemm(call)))
     assert result is not None
     return out if result is out else out.copy_(result)

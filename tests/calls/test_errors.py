@@ -86,7 +86,9 @@ def test_misuse(device, name, wrong, error, message):
 @pytest.mark.parametrize("name", ["x_scale", "w_scale", "out_scale", "bias", "w", "out"])
 def test_a_cpu_tensor_among_cuda_ones(name):
     given = {"x": ternary(16, 32, device="cuda"), "w": ternary(16, 32, device="cuda")}
-    wrong = {"w": given["w"].cpu(), "out": torch.empty(16, 16), "bias": torch.ones(16)}.get(name, torch.ones(()))
+    wrong = {"w": given["w"].cpu(), "out": torch.empty(16, 16), "bias": torch.ones(16)}.get(
+        name, torch.ones(())
+    )
     with pytest.raises(ValueError, match=f"{name} is on cpu; it must be on x's device, cuda:0"):
         pytk.fp8_gemm(**{**given, name: wrong})
     oracle.assert_exact(pytk.fp8_gemm(**given), **given)

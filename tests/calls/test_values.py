@@ -6,7 +6,19 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from inputs import E4M3, E5M2, OUT_TYPES, SCALE_TYPES, Guarded, assert_runs, bits, full, normal, powers_of_two, ternary
+from inputs import (
+    E4M3,
+    E5M2,
+    OUT_TYPES,
+    SCALE_TYPES,
+    Guarded,
+    assert_runs,
+    bits,
+    full,
+    normal,
+    powers_of_two,
+    ternary,
+)
 
 import pytk
 
@@ -83,8 +95,15 @@ def test_each_argument_alone_changes_the_result(device, m, scale_type):
         return powers_of_two(*shape, device=device, dtype=scale_type) / 8
 
     bias = torch.randint(1, 9, (530,)).to(scale_type).to(device)
-    choices = [(name, given) for name in ("x_scale", "w_scale", "out_scale") for given in (0.5, 3, -2.0, scale())]
-    choices += [("x_scale", scale(m, 1)), ("w_scale", scale(530, 1)), ("bias", bias), ("x_scale", np.float32(4))]
+    choices = [
+        (name, given) for name in ("x_scale", "w_scale", "out_scale") for given in (0.5, 3, -2.0, scale())
+    ]
+    choices += [
+        ("x_scale", scale(m, 1)),
+        ("w_scale", scale(530, 1)),
+        ("bias", bias),
+        ("x_scale", np.float32(4)),
+    ]
     plain = pytk.fp8_gemm(x, w, out_dtype=torch.float32)
     for name, given in choices:
         out = pytk.fp8_gemm(x, w, out_dtype=torch.float32, **{name: given})
@@ -103,7 +122,13 @@ def test_bias_comes_before_out_scale_and_rounding_happens_once(device):
 def test_equivalent_scale_shapes_agree(device):
     x, w = ternary(6, 50, 64, device=device), ternary(70, 64, device=device)
     x_scale, w_scale = powers_of_two(6, 50, 1, device=device), powers_of_two(70, 1, device=device)
-    x_forms = [x_scale, x_scale[..., 0], x_scale.view(300), x_scale.view(300, 1), x_scale.repeat(1, 1, 3)[..., 1]]
+    x_forms = [
+        x_scale,
+        x_scale[..., 0],
+        x_scale.view(300),
+        x_scale.view(300, 1),
+        x_scale.repeat(1, 1, 3)[..., 1],
+    ]
     x_forms.append(x_scale.transpose(0, 1).contiguous().transpose(0, 1))
     w_forms = [w_scale, w_scale[:, 0], w_scale.T, w_scale.repeat(1, 5)[:, 2]]
     for x_form, w_form in itertools.product(x_forms, w_forms):
@@ -116,7 +141,10 @@ def test_batches_with_their_own_scales_and_bias(device, m):
     x, w = ternary(3, m, 144, device=device), ternary(3, 150, 144, device=device)
     bias = torch.randint(-4, 5, (3, 1, 150), device=device).float()
     for x_shape, w_shape in [((3, m, 1), (3, 150, 1)), ((3, 1, 1), (150, 1)), ((m, 1), (3, 1, 1))]:
-        scales = {"x_scale": powers_of_two(*x_shape, device=device), "w_scale": powers_of_two(*w_shape, device=device)}
+        scales = {
+            "x_scale": powers_of_two(*x_shape, device=device),
+            "w_scale": powers_of_two(*w_shape, device=device),
+        }
         guarded = Guarded(3, m, 150, device=device)
         pytk.fp8_gemm(x, w, guarded.out, bias=bias[:, 0], **scales)
         oracle.assert_exact(guarded.out, x, w, bias=bias, **scales)
@@ -163,13 +191,18 @@ def test_default_output_types(device, dtype, options, expected):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fast_accum"), [(E4M3, False), (E4M3, True), (torch.bfloat16, False), (torch.float16, False), (torch.int8, False)]
+    ("dtype", "fast_accum"),
+    [(E4M3, False), (E4M3, True), (torch.bfloat16, False), (torch.float16, False), (torch.int8, False)],
 )
 def test_batch_invariant_rows_keep_their_bits(device, dtype, fast_accum):
     k, n = (3000, 1100) if device == "cuda" else (208, 72)
     x, w = normal(1024, k, device=device, dtype=dtype), normal(n, k, device=device, dtype=dtype)
     x_scale = torch.rand(1024, device=device)
-    options = {"w_scale": torch.rand(n, device=device), "bias": torch.randn(n, device=device), "out_scale": 0.3}
+    options = {
+        "w_scale": torch.rand(n, device=device),
+        "bias": torch.randn(n, device=device),
+        "out_scale": 0.3,
+    }
     options |= {"out_dtype": torch.float32, "batch_invariant": True, "fast_accum": fast_accum}
     rows = [pytk.gemm(x[-m:], w, x_scale=x_scale[-m:], **options)[-1] for m in (1, 2, 17, 33, 257, 1024)]
     assert all(torch.equal(bits(row), bits(rows[0])) for row in rows)

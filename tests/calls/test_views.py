@@ -71,7 +71,10 @@ def test_strided_inputs(device, view, dtype):
     def make(*shape):
         return ternary(*shape, device=device, dtype=dtype)
 
-    for x, w in [(VIEWS[view](make, 200, 160), make(136, 160)), (make(200, 160), VIEWS[view](make, 136, 160))]:
+    for x, w in [
+        (VIEWS[view](make, 200, 160), make(136, 160)),
+        (make(200, 160), VIEWS[view](make, 136, 160)),
+    ]:
         oracle.assert_exact(pytk.gemm(x, w), x, w)
 
 
@@ -109,7 +112,10 @@ def test_out_may_interleave_with_an_input(device):
 
 
 def test_lazily_negated_views(device):
-    x, w = ternary(20, 32, device=device, dtype=torch.float16), ternary(24, 32, device=device, dtype=torch.float16)
+    x, w = (
+        ternary(20, 32, device=device, dtype=torch.float16),
+        ternary(24, 32, device=device, dtype=torch.float16),
+    )
     scale = torch.complex(torch.ones(20, 1, device=device), powers_of_two(20, 1, device=device)).conj().imag
     assert scale.is_neg()
     out = torch._neg_view(torch.empty(20, 24, device=device))

@@ -6,49 +6,71 @@ import shutil
 import oracle
 import pytest
 import torch
-from every_kernel import FAMILIES, configs, operands, run_forced
-from inputs import E4M3, OUT_TYPES, Guarded, assert_runs, bits, normal, powers_of_two, ternary
+from every_kernel import FAMILIES, configs, run_forced
+from inputs import E4M3, OUT_TYPES, Guarded, assert_runs, bits, normal, ternary
 
 import pytk
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("out_type", OUT_TYPES)
-@pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_ragged_batches_with_few_blocks(family, out_type):
-    """Few blocks make each take many tiles, and K is no multiple of any ring."""
-    m, n, k = 403, 651, 2200
-    x, w = operands(ternary, family, m, n, k, "cuda", batch=(2,))
-    factors = {"x_scale": powers_of_two(2, m, 1, device="cuda"), "w_scale": powers_of_two(2, n, 1, device="cuda")}
-    factors |= {"bias": torch.randint(-9, 9, (n,), device="cuda").half(), "out_scale": 0.25}
-    expected = torch.from_numpy(oracle.rounded(oracle.gemm(x, w, **factors)[0], out_type)).cuda()
-    options = {**factors, "fast_accum": family[2], "max_sms": 16}
-    for config in configs(x, w, **options):
-        guarded = Guarded(2, m, n, device="cuda", dtype=out_type)
-        run_forced(config, x, w, guarded.out, **options)
-        assert torch.equal(guarded.out.double(), expected), (config.kernel, config.cluster)
+def check_every_config(call, expected, out_type):
+    wanted = torch.from_numpy(oracle.rounded(expected, out_type)).cuda()
+    for config in configs(call):
+        guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
+        run_forced(call._replace(out=guarded.out), config)
+        assert torch.equal(guarded.out.double(), wanted), (config.kernel, config.cluster, out_type)
         guarded.assert_untouched_outside()
+
+
+# In the first, few blocks take many tiles each. The second has few enough tiles for every kernel to split K.
+@pytest.mark.parametrize(("m", "n", "max_sms"), [(403, 651, 6), (45, 139, None), (250, 270, None)])
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
+def test_ragged_batches(family, m, n, max_sms):
+    x, w = family.operands(ternary, m, n, 4200, "cuda", (2,), (2,))
+    factors = {
+        **family.scales(x, w),
+        "bias": torch.randint(-9, 9, (n,), device="cuda").half(),
+        "out_scale": 0.25,
+    }
+    expected = oracle.gemm(x, w, **factors)[0]
+    for out_type in OUT_TYPES:
+        check_every_config(family.call(x, w, **factors, max_sms=max_sms), expected, out_type)
+
+
+@pytest.mark.parametrize(("ends", "n"), [([0, 1, 30, 30, 330, 2700, 2716, 2801], 651), ([9, 50], 100)])
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
+def test_uneven_groups(family, ends, n):
+    x, w = family.operands(ternary, ends[-1], n, 1100, "cuda", (), (len(ends),))
+    factors = {**family.scales(x, w), "bias": torch.randint(-9, 9, (len(ends), n), device="cuda").float()}
+    call = family.call(x, w, **factors, offsets=torch.tensor(ends, dtype=torch.int32, device="cuda"))
+    check_every_config(call, oracle.grouped_gemm(x, w, ends, **factors), torch.bfloat16)
 
 
 @pytest.mark.parametrize("k", [16, 300, 1024])
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_unscaled_with_short_k_on_the_whole_card(family, k):
-    x, w = operands(normal, family, 1100, 1300, k, "cuda")
-    out_type = torch.int32 if x.dtype == torch.int8 else torch.float32
-    unsplit = None
-    for config in configs(x, w, fast_accum=family[2]):
-        out = run_forced(config, x, w, torch.full((1100, 1300), 7, dtype=out_type, device="cuda"), fast_accum=family[2])
-        if unsplit is None and config.cluster[2] == 1:
-            oracle.assert_close(out, x, w, fast_accum=family[2])
-            unsplit = out
-        elif config.cluster[2] == 1:
-            # batch_invariant rests on this.
-            assert torch.equal(out, unsplit), (config.kernel, config.cluster)
-    assert unsplit is not None
+def test_every_tile_gives_the_same_bits(family, k):
+    """batch_invariant rests on this."""
+    x, w = family.operands(normal, 1100, 1300, k, "cuda")
+    scales = {name: 1.1 * scale for name, scale in family.scales(x, w).items() if family.variant == "block"}
+    call = family.call(
+        x,
+        w,
+        **scales,
+        out_dtype=torch.int32 if x.dtype == torch.int8 else torch.float32,
+        batch_invariant=True,
+    )
+    # Each result is kept, so that none is written over its predecessor's right answer.
+    results = [(config, run_forced(call, config)) for config in configs(call)]
+    oracle.assert_close(results[0][1], x, w, fast_accum=call.fast_accum, **scales)
+    assert [
+        (config.kernel, config.cluster) for config, out in results if not torch.equal(out, results[0][1])
+    ] == []
 
 
-@pytest.mark.parametrize(("dtype", "n", "k"), [(E4M3, 4096, 1024), (torch.float16, 256, 7168), (torch.int8, 1000, 2048)])
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"), [(E4M3, 4096, 1024), (torch.float16, 256, 7168), (torch.int8, 1000, 2048)]
+)
 def test_both_sides_of_every_threshold(dtype, n, k):
     x, w = ternary(2200, k, device="cuda", dtype=dtype), ternary(n, k, device="cuda", dtype=dtype)
     expected = torch.from_numpy(oracle.gemm(x, w)[0]).cuda()
@@ -72,21 +94,29 @@ def test_memcheck_is_clean():
     report = assert_runs(
         """
         import torch, pytk
-        from every_kernel import FAMILIES, configs, operands, run_forced
+        from every_kernel import FAMILIES, configs, run_forced
         from inputs import ternary
 
         def factors(m, n):
-            return {name: torch.ones(size).cuda() for name, size in [("x_scale", m), ("w_scale", n), ("bias", n)]}
+            sizes = {"x_scale": m, "w_scale": n, "bias": n}
+            return {name: torch.ones(size).cuda() for name, size in sizes.items()}
 
         w = ternary(1536, 4096, device="cuda")
         for m in 8352, 1, 129:
             pytk.fp8_gemm(ternary(m, 4096, device="cuda"), w, **factors(m, 1536))
+        wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
         for family in FAMILIES:
-            x, w = operands(ternary, family, 197, 267, 528, "cuda")
-            out, options = torch.empty(197, 267, device="cuda"), {**factors(197, 267), "fast_accum": family[2]}
-            for config in configs(x, w, **options):
-                if config.cluster[2] <= 2:
-                    run_forced(config, x, w, out, **options)
+            for offsets, batch in (None, ()), (wild, (4,)):
+                x, w = family.operands(ternary, 197, 267, 528, "cuda", (), batch)
+                out, bias = torch.empty(197, 267).cuda(), torch.ones(267).cuda()
+                call = family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets)
+                for config in configs(call):
+                    if config.cluster[2] <= 2:
+                        run_forced(call, config)
+        for granularity in "tensor", "row", "group", "block":
+            for cols in 333, 2048, 40000:
+                t = torch.randn(131, cols).bfloat16().cuda()
+                pytk.dequantize(*pytk.quantize(t, torch.int8, granularity))
         torch.cuda.synchronize()
         """,
         prefix=["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pytk"],

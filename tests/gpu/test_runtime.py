@@ -17,7 +17,9 @@ def test_varied_row_scales_never_race():
     x_scale, w_scale = 2.0 ** (index % 5), 2.0 ** -(index % 7)
     expected, out = 128 * x_scale[:, None] * w_scale, torch.empty(4096, 4096, device="cuda")
     for _ in range(100):
-        assert torch.equal(pytk.fp8_gemm(x, x, out.fill_(torch.nan), x_scale=x_scale, w_scale=w_scale), expected)
+        assert torch.equal(
+            pytk.fp8_gemm(x, x, out.fill_(torch.nan), x_scale=x_scale, w_scale=w_scale), expected
+        )
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [*SHAPES, (33, 50, 70)])
@@ -73,7 +75,10 @@ def test_work_follows_the_current_stream_and_does_not_wait(m, n, k):
 
 
 def test_two_streams_at_once_repeat_their_bits():
-    jobs = [(normal(16, 7168, device="cuda"), normal(256, 7168, device="cuda"), torch.cuda.Stream()) for _ in range(2)]
+    jobs = [
+        (normal(16, 7168, device="cuda"), normal(256, 7168, device="cuda"), torch.cuda.Stream())
+        for _ in range(2)
+    ]
     expected = [bits(pytk.fp8_gemm(x, w, out_dtype=torch.float32)) for x, w, _ in jobs]
     results = [[], []]
     for turn in range(400):
@@ -83,7 +88,9 @@ def test_two_streams_at_once_repeat_their_bits():
                 torch.cuda._sleep(50_000_000)  # lets both queues fill, so that the kernels really overlap
             results[turn % 2].append(pytk.fp8_gemm(x, w, out_dtype=torch.float32))
     torch.cuda.synchronize()
-    assert all(torch.equal(bits(out), wanted) for outs, wanted in zip(results, expected, strict=True) for out in outs)
+    assert all(
+        torch.equal(bits(out), wanted) for outs, wanted in zip(results, expected, strict=True) for out in outs
+    )
 
 
 @pytest.mark.parametrize("size", [128, 2048])
@@ -124,7 +131,11 @@ def test_offsets_past_32_bits(long_side):
 
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 def test_accuracy_matches_cublaslt(draw):
-    x, w, one = draw(512, 4096).to(E4M3).cuda(), draw(512, 4096).to(E4M3).cuda(), torch.ones((), device="cuda")
+    x, w, one = (
+        draw(512, 4096).to(E4M3).cuda(),
+        draw(512, 4096).to(E4M3).cuda(),
+        torch.ones((), device="cuda"),
+    )
     exact = x.double() @ w.double().T
 
     def error(out):
@@ -138,6 +149,9 @@ def test_accuracy_matches_cublaslt(draw):
 def test_the_router_example():
     from examples.router_gemm import run
 
-    a, b = normal(901, 2 * 7168, device="cuda", dtype=torch.float16), normal(7168, 256, device="cuda", dtype=torch.float16)
+    a, b = (
+        normal(901, 2 * 7168, device="cuda", dtype=torch.float16),
+        normal(7168, 256, device="cuda", dtype=torch.float16),
+    )
     for left, right in [(a[:, :7168], b.T), (a[:5, ::2], b.T.contiguous())]:
         oracle.assert_close(run(left, right), left, right)

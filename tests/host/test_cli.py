@@ -36,7 +36,10 @@ def test_bad_arguments_exit_with_the_cause(capsys, argv, message):
 
 
 def test_reports(tmp_path):
-    rows = [Row((m, 8, 8), {"pytk": 2, "a": 9, "b": peer, "read": 1}, {}, 4_000_000) for m, peer in [(1, 1), (2, 8)]]
+    rows = [
+        Row((m, 8, 8), {"pytk": 2, "a": 9, "b": peer, "read": 1}, {}, 4_000_000)
+        for m, peer in [(1, 1), (2, 8)]
+    ]
     assert [row.ratio for row in rows] == [0.5, 4]
     results = [(suite, rows) for suite in select(["decode", "sweep"])]
     assert "geometric mean 1.414, worst 0.500" in table(*results[0])

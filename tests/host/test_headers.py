@@ -31,7 +31,6 @@ def test_a_checked_out_submodule_is_used_only_unchanged(tmp_path):
 
 @pytest.mark.parametrize(("offered", "message"), [(False, "do not offer it"), (True, "SHA-256")])
 def test_a_missing_or_forged_archive_is_refused(tmp_path, monkeypatch, offered, message):
-    pytest.importorskip("unearth")
     if offered:
         (tmp_path / "vsa-0.0.3.tar.gz").write_bytes(b"something else")
     settings = {"CONFIG_FILE": os.devnull, "NO_INDEX": "1", "FIND_LINKS": str(tmp_path)}

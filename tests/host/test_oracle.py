@@ -15,12 +15,20 @@ def test_decoding(dtype):
 
 @pytest.mark.parametrize("dtype", OUT_TYPES)
 def test_rounding(dtype):
-    numbers = torch.cat([torch.randn(5000) * 2.0 ** torch.randint(-20, 6, (5000,)), torch.arange(-400, 400) / 8])
-    np.testing.assert_array_equal(oracle.rounded(numbers.double().numpy(), dtype), numbers.to(dtype).double().numpy())
+    numbers = torch.cat(
+        [torch.randn(5000) * 2.0 ** torch.randint(-20, 6, (5000,)), torch.arange(-400, 400) / 8]
+    )
+    np.testing.assert_array_equal(
+        oracle.rounded(numbers.double().numpy(), dtype), numbers.to(dtype).double().numpy()
+    )
 
 
 def test_one_wrong_element_or_one_stray_write_is_caught():
-    x, w, guarded = normal(20, 300, device="cpu"), normal(30, 300, device="cpu"), Guarded(20, 30, device="cpu")
+    x, w, guarded = (
+        normal(20, 300, device="cpu"),
+        normal(30, 300, device="cpu"),
+        Guarded(20, 30, device="cpu"),
+    )
     guarded.out.copy_(x.double() @ w.double().T)
     oracle.assert_close(guarded.out, x, w)
     for fault in (0.5, torch.nan):

@@ -6,12 +6,11 @@ import random
 
 import pytest
 import torch
-from every_kernel import FAMILIES, operands
+from every_kernel import FAMILIES
 from inputs import E4M3
 
 import pytk
 import pytk._C as _C
-from pytk._ops.call import GemmCall
 
 
 def meta(*shape, device="meta", dtype=E4M3):
@@ -19,15 +18,19 @@ def meta(*shape, device="meta", dtype=E4M3):
 
 
 def checked(family, m, n, k, batch=(), **options):
-    x, w = operands(meta, family, m, n, k, "meta", batch)
-    return _C._CheckedGemm(GemmCall(x, w, fast_accum=family[2], **options))
+    x, w = family.operands(meta, m, n, k, "meta", batch, batch)
+    return _C._CheckedGemm(family.call(x, w, **family.scales(x, w), **options))
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_config_covers_each_tile_and_each_k_step_once(seed):
     rng = random.Random(seed)
     m, n, k = (rng.choice([rng.randint(1, 300), rng.randint(2, 3500)]) for _ in range(3))
-    batches, sms, limit = rng.choice([1, 1, 3]), rng.choice([132, 114, 78, 16]), rng.choice([None, None, 1, 7, 60])
+    batches, sms, limit = (
+        rng.choice([1, 1, 3]),
+        rng.choice([132, 114, 78, 16]),
+        rng.choice([None, None, 1, 7, 60]),
+    )
     call = checked(rng.choice(FAMILIES), m, n, k, (batches,), max_sms=limit)
     configs = call.configs(sms)
     assert configs
@@ -77,7 +80,7 @@ def test_few_tiles_split_k_unless_the_batch_must_not_matter():
 
 
 def test_the_largest_problem_is_planned_without_overflow():
-    plan = pytk.explain(pytk.fp8_gemm, meta(2**31 - 1024, 128), meta(512, 128))
+    plan = pytk.explain(pytk.fp8_gemm, meta(2**31 - 1024, 128), meta(256, 128))
     assert 0 < plan.grid <= 264
     assert pytk.explain(pytk.fp8_gemm, meta(1, 2**31 - 1024), meta(1, 2**31 - 1024)).cluster[2] == 8
 

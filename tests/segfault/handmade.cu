@@ -27,7 +27,8 @@ struct product {
 
   __device__ static void common_setup(lcf::common_setup_args<layout> args) {
     // Fault 4: these divisions round down.
-    const bool has_tile = blockIdx.x < args.globals.out.rows() / 64 && blockIdx.y < args.globals.out.cols() / 64;
+    const bool has_tile =
+        blockIdx.x < args.globals.out.rows() / 64 && blockIdx.y < args.globals.out.cols() / 64;
     args.num_iters = args.task_iter == 0 && has_tile ? args.globals.x.cols() / 128 : 0;
   }
 
@@ -54,7 +55,8 @@ struct product {
   };
 };
 
-extern "C" void handmade_gemm(void* x, void* w, void* out, int m, int n, int k, cudaStream_t stream, int faults) {
+extern "C" void handmade_gemm(void* x, void* w, void* out, int m, int n, int k, cudaStream_t stream,
+                              int faults) {
   using layout = product::layout;
   const layout::globals globals{{static_cast<fp8e4m3*>(x), nullptr, nullptr, size_t(m), size_t(k)},
                                 {static_cast<fp8e4m3*>(w), nullptr, nullptr, size_t(n), size_t(k)},
@@ -64,7 +66,8 @@ extern "C" void handmade_gemm(void* x, void* w, void* out, int m, int n, int k, 
     cudaFuncSetAttribute(lcf::kernel<product>, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   }
   const dim3 grid((m + 63) / 64, (n + 63) / 64);
-  lcf::kernel<product><<<grid, 5 * 32, shared_bytes, faults & uses_default_stream ? nullptr : stream>>>(globals);
+  lcf::kernel<product>
+      <<<grid, 5 * 32, shared_bytes, faults & uses_default_stream ? nullptr : stream>>>(globals);
 }
 
 // What the faulty launch left behind for the next caller that asks.

@@ -1,4 +1,4 @@
-"""Each failure of docs/pitfalls.md, in a subprocess, beside a control without the fault and pytk on the same input."""
+"""Each failure of docs/pitfalls.md, in a subprocess, beside a control and pytk on the same input."""
 
 import signal
 import subprocess
@@ -23,7 +23,9 @@ def library(tmp_path_factory):
     nvcc, path = require_nvcc(), tmp_path_factory.mktemp("handmade") / "libhandmade.so"
     flags = [*NVCC_FLAGS, "-Xcompiler=-fvisibility=default", f"-L{nvcc.lib}"]
     flags += [f"-I{THUNDERKITTENS / part}" for part in ("include", "prototype")]
-    subprocess.run([nvcc.path, *flags, "-shared", HERE / "handmade.cu", "-o", path], check=True, capture_output=True)
+    subprocess.run(
+        [nvcc.path, *flags, "-shared", HERE / "handmade.cu", "-o", path], check=True, capture_output=True
+    )
     return path
 
 
@@ -50,7 +52,13 @@ def on_gpu(library, body):
 
 @pytest.mark.parametrize("faulty", [True, False])
 def test_1_a_wrong_return_type_segfaults(tmp_path, faulty):
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    flags = [
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        f"-I{pybind11.get_include()}",
+        f"-I{sysconfig.get_path('include')}",
+    ]
     flags += ["-DDECLARES_ONE_TENSOR"] * faulty
     sources = [HERE / "definition.cpp", HERE / "declaration.cpp"]
     subprocess.run(["g++", *flags, *sources, "-o", tmp_path / "handmade.so"], check=True)
@@ -92,7 +100,8 @@ def test_4_tile_counts_that_round_down_drop_the_edges(library):
     on_gpu(
         library,
         """
-        for shape, unwritten in {(144, 256, 128): 4096, (128, 272, 128): 2048, (16, 16, 16): 256, (128, 256, 144): 0}.items():
+        cases = {(144, 256, 128): 4096, (128, 272, 128): 2048, (16, 16, 16): 256, (128, 256, 144): 0}
+        for shape, unwritten in cases.items():
             x, w, out = inputs(*shape)
             assert int(handmade(x, w, out).isnan().sum()) == unwritten
             assert library.handmade_last_error() == b"no error"

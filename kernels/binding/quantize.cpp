@@ -1,0 +1,84 @@
+#include "quantize.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "../abi/quantize.h"
+#include "dispatch.h"
+#include "errors.h"
+
+namespace pytk {
+namespace {
+
+StridedMatrices describe(const Tensor& tensor) {
+  const int bytes = size_of(tensor.type), alignment = std::min(16, piece_cols * bytes);
+  const int64_t batch = *tensor.fold(0, 1), row = *tensor.fold(1, 2), col = *tensor.fold(2, 3);
+  const bool aligned =
+      col == 1 && (reinterpret_cast<uintptr_t>(tensor.data) | batch * bytes | row * bytes) % alignment == 0;
+  return {tensor.data, batch, row, col, tensor.type, aligned};
+}
+
+class QuantizeLaunch {
+ public:
+  QuantizeLaunch(const Device& device, CUstream stream, const QuantizeTensors& tensors)
+      : device_(device), guard_(device), stream_(stream), sizes_(tensors.wide.sizes) {
+    globals = {.wide = describe(tensors.wide),
+               .narrow = describe(tensors.narrow),
+               .scale = describe(tensors.scale),
+               .scale_row_shift = std::countr_zero(unsigned(tensors.scale_rows)),
+               .batches = int(sizes_[0]),
+               .rows = int(sizes_[1]),
+               .cols = int(sizes_[2])};
+  }
+
+  int64_t patches(int64_t rows, int64_t cols) const {
+    const int64_t count = sizes_[0] * ceil_div(sizes_[1], rows) * ceil_div(sizes_[2], cols);
+    if (std::max({count, sizes_[1], sizes_[2]}) > max_extent)
+      fail<ValueError>("a tensor of shape ", sizes_.str(), " is too large");
+    return count;
+  }
+
+  void run(const std::string& kernel, int64_t blocks) const {
+    builtin_kernel(text(kernel, "_", torch_name(globals.wide.type)))
+        .launch(device_, stream_, {int(blocks), 1, true}, &globals);
+  }
+
+  QuantizeGlobals globals;
+
+ private:
+  const Device& device_;
+  DeviceGuard guard_;
+  CUstream stream_;
+  Dims sizes_;
+};
+
+}  // namespace
+
+void launch_quantize(const Device& device, CUstream stream, const QuantizeTensors& tensors,
+                     const std::string& granularity, const Tensor& block_maxima) {
+  QuantizeLaunch launch(device, stream, tensors);
+  const int64_t cols = tensors.wide.sizes[2];
+  if (granularity == "group") {
+    launch.run("quantize_groups", launch.patches(patch_rows, patch_cols));
+  } else if (granularity == "block") {
+    launch.run("quantize_blocks", launch.patches(scale_group, scale_group));
+  } else if (granularity == "row") {
+    // The smallest team whose registers hold the row. Single warps come eight to a block.
+    constexpr int per_thread = piece_cols * pieces_per_thread;
+    int team = 1024;
+    for (int smaller : {512, 256, 128, 32}) team = cols <= smaller * per_thread ? smaller : team;
+    launch.run(text("quantize_rows_", team), launch.patches(team == 32 ? 8 : 1, cols));
+  } else {
+    launch.globals.block_maxima = reinterpret_cast<uint32_t*>(block_maxima.data);
+    const int64_t blocks = std::min(launch.patches(patch_rows, patch_cols), block_maxima.numel());
+    launch.run("find_maxima", blocks);
+    launch.run("quantize_tensor", blocks);
+  }
+}
+
+void launch_dequantize(const Device& device, CUstream stream, const QuantizeTensors& tensors) {
+  const QuantizeLaunch launch(device, stream, tensors);
+  launch.run("dequantize", launch.patches(patch_rows, patch_cols));
+}
+
+}  // namespace pytk

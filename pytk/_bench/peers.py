@@ -1,0 +1,27 @@
+"""Optional peers. The product never needs them."""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def deep_gemm() -> Any:
+    """DeepGEMM with launch overlap switched on, as pytk has it, or None."""
+    try:
+        module = importlib.import_module("deep_gemm")
+    except ImportError:
+        print("DeepGEMM is not installed, so only torch competes: pip install '.[peers]'", file=sys.stderr)
+        return None
+    module.set_pdl(True)
+    return module
+
+
+def rows_side_by_side(scale: torch.Tensor) -> torch.Tensor:
+    """`[..., rows, groups]` scales as the peers want them: column-major, columns 16 bytes apart."""
+    rows = scale.shape[-2]
+    padded = scale.new_zeros(*scale.shape[:-2], scale.shape[-1], -(-rows // 4) * 4)
+    return padded.mT[..., :rows, :].copy_(scale)
