@@ -105,7 +105,10 @@ struct gemm_template {
     args.num_iters = args.common.work.k_iters;
     if (args.num_iters == 0) {
       Epilogue::drain();
-      if (in_pair(g)) cluster_meet();  // the partner may still be signalling this block's semaphores
+      // A partner may still be signalling this block's semaphores. A split's consumers meet in `finish`, and
+      // the barrier counts the producer's threads too.
+      const bool has_split = g.schedule.cluster.k > 1 && args.task_iter > 0;
+      if (in_pair(g) || (has_split && uniform_warp_id() >= NUM_CONSUMER_WARPS)) cluster_meet();
     }
   }
 

@@ -1,7 +1,7 @@
 """Which kernels are built in, and the source that instantiates them.
 
-M, N, K, the cluster, the scales' strides and the output type are run-time values, so a kernel is just its input
-types, its main loop and a shape.
+M, N, K, the cluster, the scales' strides and the output type are run-time values, so a kernel is just its
+input types, its main loop and a shape.
 """
 
 from dataclasses import dataclass, replace
@@ -44,7 +44,16 @@ _COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, S224x128, S160x128, 
 # Three warpgroups have too few registers to promote, or to convert integer sums.
 _DIRECT = [*_COMMON, T192x176]
 # The ring of scales takes some shared memory and some registers.
-_SCALED = [T128x256, T128x224, T128x176, replace(T128x128, slots=1), S96x128, T128x64, Shape(64, 128, stages=8), T64x64]
+_SCALED = [
+    T128x256,
+    T128x224,
+    T128x176,
+    replace(T128x128, slots=1),
+    S96x128,
+    T128x64,
+    Shape(64, 128, stages=8),
+    T64x64,
+]
 _SCALED += [S32x128, S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
@@ -63,7 +72,11 @@ class GemmKernel:
     @property
     def name(self) -> str:
         shape = self.shape
-        marks = "_swapped" * shape.swapped + "_transposed" * self.w_transposed + "_twice" * (shape.blocks_per_sm > 1)
+        marks = (
+            "_swapped" * shape.swapped
+            + "_transposed" * self.w_transposed
+            + "_twice" * (shape.blocks_per_sm > 1)
+        )
         return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
 
     def _driver(self) -> str:
@@ -74,11 +87,12 @@ class GemmKernel:
 
     def source(self) -> str:
         shape = self.shape
+        sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
         flags = f"{shape.swapped}, {self.w_transposed}".lower()
         mainloop = f"{self.mainloop.title()}Mainloop<tile{f', {shape.stages}' * (self.mainloop == 'scaled')}>"
         return f"""
 namespace {self.name} {{
-using tile = Tile<DType::{self.x_type}, DType::{self.w_type}, {shape.tile_m}, {shape.tile_n}, {shape.slabs}, {flags}>;
+using tile = Tile<DType::{self.x_type}, DType::{self.w_type}, {sizes}, {flags}>;
 using epilogue = TileStoreEpilogue<tile, {shape.slots}>;
 struct gemm : gemm_template<tile, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
 const bool added = add_gemm<gemm, {self._driver()}>("{self.name}");
@@ -87,7 +101,9 @@ const bool added = add_gemm<gemm, {self._driver()}>("{self.name}");
 
 
 def _gemm_sources() -> dict[str, list[GemmKernel]]:
-    def kernels(x: str, w: str, mainloop: str, shapes: list[Shape], transposed: bool = False) -> list[GemmKernel]:
+    def kernels(
+        x: str, w: str, mainloop: str, shapes: list[Shape], transposed: bool = False
+    ) -> list[GemmKernel]:
         return [GemmKernel(x, w, mainloop, shape, transposed) for shape in shapes]
 
     files = {
@@ -97,14 +113,23 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
         "int8": kernels("int8", "int8", "direct", _COMMON),
     }
     for half in ("fp16", "bf16"):
-        files[half] = kernels(half, half, "direct", _DIRECT) + kernels(half, half, "direct", _TRANSPOSED, True)
+        files[half] = kernels(half, half, "direct", _DIRECT) + kernels(
+            half, half, "direct", _TRANSPOSED, True
+        )
     for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
-        files[f"{x}_{w}"] = kernels(x, w, "direct", _FEW) + kernels(x, w, "promoted", _FEW) + kernels(x, w, "scaled", _FEW_SCALED)
+        files[f"{x}_{w}"] = (
+            kernels(x, w, "direct", _FEW)
+            + kernels(x, w, "promoted", _FEW)
+            + kernels(x, w, "scaled", _FEW_SCALED)
+        )
     return files
 
 
 def _quantize_source() -> str:
-    kernels = {name: (f"{name}<T>", 256) for name in ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")}
+    kernels = {
+        name: (f"{name}<T>", 256)
+        for name in ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
+    }
     kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
     for team, threads in ((32, 256), (128, 128), (256, 256), (512, 512), (1024, 1024)):
         kernels[f"quantize_rows_{team}"] = (f"quantize_rows<T, {team}, {threads}>", threads)

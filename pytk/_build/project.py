@@ -20,8 +20,8 @@ from .wgmma import wgmma_header
 # Commands run in build/ and name files relative to it, so the checkout's own path is never parsed.
 _RULES = """
 rule nvcc
-  command = mkdir -p $out.kept && $nvcc $nvcc_flags --keep --keep-dir $out.kept -MD -MF $out.d -c $in -o $out $
-      2> $out.log && mv $out.kept/*.ptx $out.ptx && rm -r $out.kept || (cat $out.log; exit 1)
+  command = mkdir -p $out.kept && $nvcc $nvcc_flags --keep --keep-dir $out.kept -MD -MF $out.d $
+      -c $in -o $out 2> $out.log && mv $out.kept/*.ptx $out.ptx && rm -r $out.kept || (cat $out.log; exit 1)
   depfile = $out.d
   deps = gcc
   description = nvcc $in
@@ -68,7 +68,12 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
     variables: dict[str, Iterable[object]] = {
         "nvcc": [nvcc.path],
         "nvcc_flags": [*NVCC_FLAGS, *(f"-I{folder}" for folder in includes)],
-        "nvcc_link_flags": ["-arch=sm_90a", "--no-device-link", f"-L{nvcc.lib}", "-Xlinker=-s,--exclude-libs,ALL"],
+        "nvcc_link_flags": [
+            "-arch=sm_90a",
+            "--no-device-link",
+            f"-L{nvcc.lib}",
+            "-Xlinker=-s,--exclude-libs,ALL",
+        ],
         "cxx": shlex.split(os.environ.get("CXX") or "g++"),
         "cxx_flags": ["-std=c++20", "-O2", "-Wall", "-fPIC", "-fvisibility=hidden"]
         + [f"-isystem{folder}" for folder in system_includes],
@@ -117,6 +122,7 @@ def build(root: Path) -> list[Path]:
 
     report = "".join(_compiler_report(folder / f"{name}.o") for name in units)
     libraries = [
-        write_if_changed(PACKAGE / name, (folder / name).read_bytes(), 0o755) for name in (BUILTIN_UNIT.name, module)
+        write_if_changed(PACKAGE / name, (folder / name).read_bytes(), 0o755)
+        for name in (BUILTIN_UNIT.name, module)
     ]
     return [*headers, *libraries, write_if_changed(PTXAS_REPORT, report)]

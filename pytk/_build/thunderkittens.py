@@ -1,4 +1,4 @@
-"""Supplies ThunderKittens' headers: from the submodule, or else from a source archive that holds the same bytes."""
+"""Supplies ThunderKittens' headers: from the submodule, or from a source archive with the same bytes."""
 
 import hashlib
 import ssl
@@ -73,7 +73,9 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 def _install(source: Path, origin: str, target: Path) -> None:
     if not is_pinned(source):
-        raise BuildError(f"{origin} does not hold ThunderKittens {COMMIT[:10]} unchanged. Run: {_USE_SUBMODULE}")
+        raise BuildError(
+            f"{origin} does not hold ThunderKittens {COMMIT[:10]} unchanged. Run: {_USE_SUBMODULE}"
+        )
     for part in _FOLDERS:
         mirror(source / part, target / part)
     write_if_changed(target / "LICENSE", (source / "LICENSE").read_bytes())
