@@ -51,8 +51,12 @@ struct gemm_template {
   // Large accumulators need registers that only a whole producer warpgroup can give up. The overlap driver
   // moves them; the tiles that ThunderKittens' driver runs are small enough to do without.
   static constexpr bool borrows_registers = Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers > 96);
-  static constexpr int PRODUCER_REGISTERS = !borrows_registers ? 0 : Tile::warps > 8 ? 56 : 40;
-  static constexpr int CONSUMER_REGISTERS = !borrows_registers ? 0 : Tile::warps > 8 ? 152 : 232;
+  static constexpr int PRODUCER_REGISTERS = !borrows_registers                          ? 0
+                                            : Tile::warps > 8 || Mainloop::helper_warps ? 56
+                                                                                        : 40;
+  static constexpr int CONSUMER_REGISTERS =
+      !borrows_registers ? 0
+                         : ((Tile::warps > 8 ? 512 : 504) - PRODUCER_REGISTERS) / (Tile::warps / 4) / 8 * 8;
 
   static constexpr int NUM_BLOCKS = BlocksPerSm, INPUT_PIPE_STAGES = Stages;
   static constexpr int NUM_CONSUMER_WARPS = Tile::warps,
@@ -72,8 +76,8 @@ struct gemm_template {
   PYTK_DEVICE static void start(const GemmGlobals& g, typename layout::scratch_block& scratch) {
     const int warp = uniform_warp_id();
     if (warp == NUM_CONSUMER_WARPS && elect_one()) {
-      tma::prefetch_map(g.x.map);
-      tma::prefetch_map(g.w.map);
+      tma::prefetch_map(g.x_map);
+      tma::prefetch_map(g.w_map);
       if (g.out.tma_cols) tma::prefetch_map(g.out_map);
     }
     if (g.schedule.cluster_size.value > 1) {
@@ -128,33 +132,43 @@ struct gemm_template {
       if (args.task_iter == 0 && args.iter == 0) follow_previous_kernel();
       if (elect_one()) {
         tma::expect(args.inputs_arrived, g.stage_bytes);
-#pragma unroll
-        for (int slab = 0; slab < Tile::slabs; ++slab) load_slab(args, slab);
+        // Small tiles wait on this one thread, so the choice is made once and each branch is straight code.
+        if (!in_pair(g)) {
+          load_stage<false, false>(args);
+        } else if (g.schedule.cluster.m > 1) {
+          load_stage<false, true>(args);
+        } else {
+          load_stage<true, false>(args);
+        }
       }
       __syncwarp();
       if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::prefetch(g, args.common.work);
     }
 
-    PYTK_DEVICE static void load_slab(lcf::producer_load_args<layout>& args, int slab) {
+    // Of an operand that a pair shares, this block loads half of each box's rows.
+    template <bool SharesX, bool SharesW>
+    PYTK_DEVICE static void load_stage(lcf::producer_load_args<layout>& args) {
       const GemmGlobals& g = args.globals;
       const TileWork& work = args.common.work;
-      const int k = (work.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
-      // A box of `rows` rows at `at`, or this block's half of it.
-      const auto load_box = [&](uint32_t to, const Input& from, tma::Corner at, int rows, bool shared) {
-        const int skipped = shared ? cluster_rank() * rows / 2 : 0;
-        at.row += skipped;
-        tma::load(to + skipped * slab_bytes, from, at, args.inputs_arrived, shared);
-      };
-      const uint32_t w = shared_address(&args.input.w[slab]), x = shared_address(&args.input.x[slab]);
-      if constexpr (Tile::w_transposed) {
+      constexpr int w_box = Tile::w_transposed ? 64 : Tile::tile_n;
+      const int half = blockIdx.x % 2;
+      const int x_skip = SharesX * half * Tile::tile_m / 2, w_skip = SharesW * half * w_box / 2;
+      const int x_batch = work.batch * g.x.batch_step, w_batch = work.batch * g.w.batch_step;
+      const uint32_t x = shared_address(&args.input) + x_skip * slab_bytes;
+      const uint32_t w = shared_address(&args.input) + sizeof(args.input.x) + w_skip * slab_bytes;
+      const uint32_t arrived = shared_address(&args.inputs_arrived);
 #pragma unroll
-        for (int box = 0; box < Tile::tile_n; box += 64) {
-          load_box(w + box * slab_bytes, g.w, {work.col + box, k, work.batch}, 64, g.schedule.cluster.m > 1);
+      for (int slab = 0; slab < Tile::slabs; ++slab) {
+        const int k = (work.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
+#pragma unroll
+        for (int box = 0; box < Tile::tile_n; box += w_box) {
+          const tma::Corner at = Tile::w_transposed ? tma::Corner{work.col + box, k + w_skip, w_batch}
+                                                    : tma::Corner{k, work.col + w_skip, w_batch};
+          tma::load<SharesW>(w + (slab * Tile::tile_n + box) * slab_bytes, g.w_map, at, g.w.policy, arrived);
         }
-      } else {
-        load_box(w, g.w, {k, work.col, work.batch}, Tile::tile_n, g.schedule.cluster.m > 1);
+        tma::load<SharesX>(x + slab * Tile::tile_m * slab_bytes, g.x_map, {k, work.row + x_skip, x_batch},
+                           g.x.policy, arrived);
       }
-      load_box(x, g.x, {k, work.row, work.batch}, Tile::tile_m, g.schedule.cluster.n > 1);
     }
   };
 
@@ -173,6 +187,20 @@ struct gemm_template {
       const auto b = Tile::operand_b::of(Tile::swapped ? x : w);
       Mainloop::step(args.state.sums, a, b, args.state.mainloop, args.scratch.mainloop,
                      [&] { arrive_in_block(args.inputs_finished, args.state.frees_in_block); });
+    }
+
+    // The overlap driver asks. A warpgroup whose rows all lie past the edge leaves the tensor cores to the
+    // others.
+    PYTK_DEVICE static bool sits_out(const lcf::uniform_args<layout>& args,
+                                     const typename layout::consumer_state& state) {
+      const TileWork& work = args.common.work;
+      return Tile::swapped ? work.col + state.first_row >= args.globals.n
+                           : work.row + state.first_row >= work.end_row;
+    }
+
+    PYTK_DEVICE static void pass(lcf::consumer_compute_args<layout> args) {
+      Mainloop::pass(args.state.mainloop);
+      arrive_in_block(args.inputs_finished, args.state.frees_in_block);
     }
 
     PYTK_DEVICE static void finish(lcf::consumer_finish_args<layout> args) {

@@ -110,7 +110,12 @@ def assert_close(out, x, w, fast_accum=False, **factors):
     if not out.is_floating_point():
         return np.testing.assert_array_equal(values(out), exact)
     is_fp8 = x.is_floating_point() and x.element_size() == 1
-    slack = size * (2.0**-10 * (1 + fast_accum * x.shape[-1] / 256) if is_fp8 else 2.0**-18)
+    # FP8 sums are truncated towards zero, so terms of one sign lose more than terms that cancel.
+    slack = (
+        2.0**-10 * (size + np.abs(exact)) * (1 + fast_accum * x.shape[-1] / 256)
+        if is_fp8
+        else 2.0**-18 * size
+    )
     allowed = slack + spacing(np.abs(exact) + slack, out.dtype) / 2
     assert out.shape == exact.shape
     wrong = ~(np.abs(values(out) - saturated(exact, out.dtype)) <= allowed)

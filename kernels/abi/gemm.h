@@ -38,7 +38,6 @@ struct Output {
 };
 
 struct Input {
-  CUtensorMap map;
   L2Policy policy;
   int batch_step;  // 0 where one matrix serves every batch, else 1
 };
@@ -66,8 +65,8 @@ struct TileWork {
 };
 
 struct GemmGlobals {
+  CUtensorMap x_map, w_map, out_map;  // out_map is set only where out.tma_cols is not 0
   Input x, w;
-  CUtensorMap out_map;  // set only where out.tma_cols is not 0
   Output out;
   Factors x_scale, w_scale, bias, out_scale;
   GroupFactors x_groups, w_groups;

@@ -1,5 +1,6 @@
-// A tile's time is the slowest of its SM's tensor cores, shared memory and inbound link. The call's time is
-// the slowest of its busiest SM, L2 and device memory, blended because they never overlap perfectly.
+// A slab's time is the slowest of its SM's tensor cores, its shared memory, its inbound link and its own
+// chain of waits. The call's time is the slowest of its busiest SM, L2 and device memory. "Slowest" is a soft
+// maximum, because these never overlap perfectly.
 #include "cost.h"
 
 #include <algorithm>
@@ -8,17 +9,36 @@
 namespace pytk {
 namespace {
 
-constexpr double cycles_per_us = 1750;
-constexpr double start_us = 1.9;
-constexpr double cycles_per_loaded_row = 1.9;  // of 128 bytes
-constexpr double stage_cycles = 200;           // from one stage's last wgmma to the next one's first
-constexpr double l2_bytes_per_us = 10.3e6;
-constexpr double throttling = 0.12;  // of the clock, when every tensor core is busy
+// Fitted on an H200 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000. Times are in
+// cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
+constexpr double start_us = 1.5;
+constexpr double pair_us = 0.1;
+constexpr double early_start_us = 0.2;
+constexpr double per_read_row = 0.8;
+constexpr double per_loaded_row = 1.8;
+constexpr double per_stage = 150;
+constexpr double per_promoted_col = 0.5;
+constexpr double per_scaled_col = 0.3;
+constexpr double per_swapped_scaled_col = 2;
+constexpr double load_latency = 1500;
+constexpr double per_tile = 800;
+constexpr double per_output = 0.05;
+constexpr double per_swapped_output = 0.02;
+constexpr double per_split = 500;
+constexpr double per_split_col = 1.5;
+constexpr double exposed_finish = 0.6;
+constexpr double l2_megabytes_per_us = 12;
+constexpr double memory_efficiency = 0.89;
+constexpr double exposed_output = 0.7;
+constexpr double throttling = 0.2;
+constexpr double slab_hardness = 7;
+constexpr double call_hardness = 4;
+constexpr double cycles_per_us = 1950;
 
-double blend(std::initializer_list<double> times) {
+double soft_max(double hardness, std::initializer_list<double> times) {
   double sum = 0;
-  for (double time : times) sum += std::pow(time, 5);
-  return std::pow(sum, 1. / 5);
+  for (double time : times) sum += std::pow(time, hardness);
+  return std::pow(sum, 1 / hardness);
 }
 
 }  // namespace
@@ -27,28 +47,43 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const Workload& work = config.work;
   const GemmTraits& traits = *config.kernel->info.gemm;
   const ClusterShape& cluster = config.cluster;
-  const int rows = traits.swapped ? traits.tile_n : traits.tile_m,
-            cols = traits.swapped ? traits.tile_m : traits.tile_n;
-  const int slabs_per_stage = traits.tile_k * size_of(traits.x_type) / slab_bytes;
+  const double rows = traits.swapped ? traits.tile_n : traits.tile_m,
+               cols = traits.swapped ? traits.tile_m : traits.tile_n;
   const double x_rows = cluster.n > 1 ? traits.tile_m : std::min(work.m, traits.tile_m),
                w_rows = std::min(work.n, traits.tile_n);
+  const double stage_slabs = traits.tile_k * size_of(traits.x_type) / slab_bytes;
+  const double slabs = ceil_div(work.k_iters(traits), cluster.k) * stage_slabs;
+
   const double patches = work.expected_patches(traits, cluster), tiles = patches * cluster.size();
-  const double slabs = ceil_div(work.k_iters(traits), cluster.k) * slabs_per_stage;
+  const double turns =
+      work.groups > 1 ? std::max(1., patches / config.clusters + 0.5) : std::ceil(patches / config.clusters);
+  const bool shares_sms = std::min<double>(config.clusters, patches) > machine.resident[1][cluster.size()];
+  const double neighbours = shares_sms ? 2 : 1;
 
-  const double tensor = rows * cols / 32., reads = rows / 64 * (64. + cols);
-  const double alone = std::max(2., 1 + 64. / cols) * cols + stage_cycles / slabs_per_stage;
-  const double slab = blend({std::max(tensor, reads), (x_rows + w_rows) * cycles_per_loaded_row}) * 0.9;
-  const double finish = 500 + rows * cols / 16. + (cluster.k > 1 ? 500 + cols * (4. + cluster.k) : 0);
-  const double turns = std::ceil(patches / config.clusters),
-               sharing = std::ceil(double(config.blocks()) / machine.sms);
-  const double sm_cycles = turns * slabs * std::max({slab * sharing, alone, tensor});
+  const bool scaled = traits.accumulation == Accumulation::scaled,
+             promoted = traits.accumulation != Accumulation::direct;
+  const double tensor = rows * cols / 32;
+  const double chain = std::max(2 * cols, cols + 64) + per_stage / stage_slabs +
+                       cols * (promoted * per_promoted_col +
+                               scaled * (per_scaled_col + traits.swapped * per_swapped_scaled_col));
+  const double slab =
+      soft_max(slab_hardness, {neighbours * tensor, neighbours * rows / 64 * (64 + cols) * per_read_row,
+                               neighbours * (x_rows + w_rows) * per_loaded_row, chain,
+                               load_latency / (traits.stages * stage_slabs)});
+  const double finish = per_tile + rows * cols * (per_output + traits.swapped * per_swapped_output) +
+                        (cluster.k > 1 ? per_split + cols * cluster.k * per_split_col : 0);
+  const double sm_cycles = turns * slabs * slab + (turns - 1) * finish * exposed_finish;
 
-  const double busy = tiles * slabs * tensor / (machine.sms * sm_cycles);
-  const double sm_us = sm_cycles * (1 + throttling * busy) / cycles_per_us;
+  // The clock drops as more of the card's tensor cores are busy.
+  const double sm_us = (sm_cycles + throttling * tiles * slabs * tensor / machine.sms) / cycles_per_us;
   const double l2_us =
-      tiles * slabs * (x_rows / cluster.n + w_rows / cluster.m) * slab_bytes / l2_bytes_per_us;
-  const double memory_us = work.input_bytes() / machine.bytes_per_us;
-  return start_us + blend({sm_us, l2_us, memory_us}) + turns * finish / cycles_per_us;
+      tiles * slabs * (x_rows / cluster.n + w_rows / cluster.m) * slab_bytes / (l2_megabytes_per_us * 1e6);
+  const double output_bytes = double(work.batches) * work.m * work.n * work.out_bytes;
+  const double memory_us =
+      (work.input_bytes() + exposed_output * output_bytes) / (machine.bytes_per_us * memory_efficiency);
+  const bool starts_early = config.kernel->info.blocks_per_sm > 1 && !shares_sms;
+  return start_us + (cluster.m * cluster.n > 1) * pair_us - starts_early * early_start_us +
+         soft_max(call_hardness, {sm_us, l2_us, memory_us}) + finish / cycles_per_us;
 }
 
 }  // namespace pytk

@@ -6,21 +6,14 @@
 namespace pytk {
 namespace {
 
-// Returns the rows that a stage receives. `sharers` blocks each load a share of the tile for all.
-int describe_input(Input& input, const Matrices& matrices, int tile_rows, int sharers, bool read_once) {
-  const int rows = sharers > 1 ? tile_rows : int(std::min<int64_t>(tile_rows, matrices.rows));
-  input.map = encode_tensor_map(matrices, rows / sharers, slab_bytes / size_of(matrices.type));
-  // What is read once should not push out the other operand, which is read again and again.
-  input.policy = read_once ? L2Policy::evict_first : L2Policy::normal;
-  input.batch_step = matrices.batches > 1;
-  return rows;
+// What is read once should not push the other operand, which is read again and again, out of L2.
+Input describe_input(const Matrices& matrices, bool read_once) {
+  return {read_once ? L2Policy::evict_first : L2Policy::normal, matrices.batches > 1};
 }
 
-// Its rows run along K, so every one of them counts, and those past the end must be loaded as zeros.
-int describe_transposed(Input& input, const Matrices& matrices, int tile_n, int sharers, bool read_once) {
-  input = {encode_tensor_map(matrices, 64 / sharers, 64),
-           read_once ? L2Policy::evict_first : L2Policy::normal, matrices.batches > 1};
-  return tile_n;
+// The rows that a stage receives. A pair of blocks always loads a whole tile, half each.
+int loaded_rows(int tile_rows, int rows, int sharers) {
+  return sharers > 1 ? tile_rows : std::min(tile_rows, rows);
 }
 
 void describe_output(GemmGlobals& globals, const Workload& work, const GemmTraits& traits) {
@@ -52,12 +45,17 @@ GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
                       .m = work.m,
                       .n = work.n,
                       .k_groups = ceil_div(work.k, scale_group)};
-  const bool x_once = work.n <= traits.tile_n * cluster.n && layout.x.batches == work.batches;
-  const bool w_once =
-      work.m / layout.w.batches * work.batches <= traits.tile_m * cluster.m / (work.groups ? 2 : 1);
-  const int x_rows = describe_input(globals.x, layout.x, traits.tile_m, cluster.n, x_once);
-  const int w_rows = (traits.w_transposed ? describe_transposed : describe_input)(
-      globals.w, layout.w, traits.tile_n, cluster.m, w_once);
+  globals.x =
+      describe_input(layout.x, work.n <= traits.tile_n * cluster.n && layout.x.batches == work.batches);
+  const int64_t rows_per_w = int64_t{work.m} * work.batches / layout.w.batches;
+  globals.w = describe_input(layout.w, rows_per_w <= traits.tile_m * cluster.m / (work.groups ? 2 : 1));
+
+  const int slab_k = slab_bytes / size_of(traits.x_type),
+            x_rows = loaded_rows(traits.tile_m, work.m, cluster.n);
+  // A transposed w comes in square boxes whose rows run along K, so none can be left out.
+  const int w_rows = traits.w_transposed ? traits.tile_n : loaded_rows(traits.tile_n, work.n, cluster.m);
+  globals.x_map = encode_tensor_map(layout.x, x_rows / cluster.n, slab_k);
+  globals.w_map = encode_tensor_map(layout.w, (traits.w_transposed ? slab_k : w_rows) / cluster.m, slab_k);
   globals.stage_bytes = (x_rows + w_rows) * traits.tile_k * size_of(traits.x_type);
   describe_output(globals, work, traits);
   return globals;

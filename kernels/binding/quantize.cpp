@@ -14,7 +14,8 @@ StridedMatrices describe(const Tensor& tensor) {
   const int bytes = size_of(tensor.type), alignment = std::min(16, piece_cols * bytes);
   const int64_t batch = *tensor.fold(0, 1), row = *tensor.fold(1, 2), col = *tensor.fold(2, 3);
   const bool aligned =
-      col == 1 && (reinterpret_cast<uintptr_t>(tensor.data) | batch * bytes | row * bytes) % alignment == 0;
+      col == 1 && tensor.sizes[2] % piece_cols == 0 &&
+      (reinterpret_cast<uintptr_t>(tensor.data) | batch * bytes | row * bytes) % alignment == 0;
   return {tensor.data, batch, row, col, tensor.type, aligned};
 }
 
@@ -31,10 +32,13 @@ class QuantizeLaunch {
                .cols = int(sizes_[2])};
   }
 
-  int64_t patches(int64_t rows, int64_t cols) const {
+  // Cuts the tensor into patches of this size, and returns how many there are.
+  int64_t patches(int64_t rows, int64_t cols) {
     const int64_t count = sizes_[0] * ceil_div(sizes_[1], rows) * ceil_div(sizes_[2], cols);
     if (std::max({count, sizes_[1], sizes_[2]}) > max_extent)
       fail<ValueError>("a tensor of shape ", sizes_.str(), " is too large");
+    globals.patches_across = Divisor::of(int(ceil_div(sizes_[2], cols)));
+    globals.patches_per_batch = Divisor::of(int(count / sizes_[0]));
     return count;
   }
 
@@ -65,7 +69,7 @@ void launch_quantize(const Device& device, CUstream stream, const QuantizeTensor
   } else if (granularity == "row") {
     // The smallest team whose registers hold the row. Single warps come eight to a block.
     constexpr int per_thread = piece_cols * pieces_per_thread;
-    int team = 1024;
+    int team = largest_team_bytes / size_of(tensors.wide.type);
     for (int smaller : {512, 256, 128, 32}) team = cols <= smaller * per_thread ? smaller : team;
     launch.run(text("quantize_rows_", team), launch.patches(team == 32 ? 8 : 1, cols));
   } else {
@@ -77,7 +81,7 @@ void launch_quantize(const Device& device, CUstream stream, const QuantizeTensor
 }
 
 void launch_dequantize(const Device& device, CUstream stream, const QuantizeTensors& tensors) {
-  const QuantizeLaunch launch(device, stream, tensors);
+  QuantizeLaunch launch(device, stream, tensors);
   launch.run("dequantize", launch.patches(patch_rows, patch_cols));
 }
 

@@ -13,7 +13,9 @@ bool Matrices::aligned() const {
          addressable(batches, batch_stride);
 }
 
-CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_cols) {
+namespace {
+
+CUtensorMap encode(const Matrices& matrices, int box_rows, int box_cols) {
   const int bytes = size_of(matrices.type);
   // The stride of a single row or batch is never used, but it must still be legal.
   const cuuint64_t row_bytes =
@@ -34,6 +36,25 @@ CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_co
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to the copy engine");
   return map;
+}
+
+}  // namespace
+
+// A map is a pure function of these arguments, and weights and reused buffers repeat them. The table never
+// grows.
+CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_cols) {
+  struct Entry {
+    CUtensorMap map;
+    Matrices matrices;
+    int box_rows, box_cols;
+  };
+  constexpr int slot_bits = 10;
+  static Entry table[1 << slot_bits];
+  Entry& entry = table[reinterpret_cast<uintptr_t>(matrices.data) * 0x9e3779b97f4a7c15 >> (64 - slot_bits)];
+  if (entry.matrices != matrices || entry.box_rows != box_rows || entry.box_cols != box_cols) {
+    entry = {encode(matrices, box_rows, box_cols), matrices, box_rows, box_cols};
+  }
+  return entry.map;
 }
 
 }  // namespace pytk

@@ -14,6 +14,7 @@ struct Matrices {
 
   // Whether the copy engine can address them: every row starts on a multiple of 16 bytes.
   bool aligned() const;
+  bool operator==(const Matrices&) const = default;
 };
 
 // A map with the exact sizes and strides, so that boxes over an edge load zeros and store nothing.

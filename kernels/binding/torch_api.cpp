@@ -192,7 +192,8 @@ Tensor read_tensor(PyObject* object, const char* name) {
       tensor.strides.push(view.strides[dim]);
     }
     if (tensor.type != DType::other && tensor.numel() > 0) check_storage(object, tensor);
-    tensor.negated = truth(PyObject_CallMethodNoArgs(object, api().is_neg));
+    // torch cannot negate FP8 at all, which spares the commonest call two questions.
+    tensor.negated = !is_fp8(tensor.type) && truth(PyObject_CallMethodNoArgs(object, api().is_neg));
   }
   if (tensor.type == DType::other)
     tensor.other_type = repr(own(PyObject_GetAttrString(object, "dtype")).get());

@@ -55,7 +55,7 @@ __global__ __launch_bounds__(block_threads<T>,
   using layout = complete_layout<T>;
   constexpr int stages = T::INPUT_PIPE_STAGES;
   extern __shared__ __align__(1024) char dynamic_shared[];
-  auto& shared = *reinterpret_cast<OverlapShared<T>*>(dynamic_shared);
+  auto& shared = lcf::shared_allocator(dynamic_shared).allocate<OverlapShared<T>>();
 
   const int warp = uniform_warp_id();
   if (warp == 0) {
@@ -96,10 +96,20 @@ __global__ __launch_bounds__(block_threads<T>,
     Ring<stages> ring{0, 0};
     for_each_task([&](auto& args) {
       T::consumer::setup({state, args});
-#pragma unroll Unroll
-      for (int iter = 0; iter < args.num_iters; ++iter, ring.advance()) {
+      const auto take_stage = [&](int iter, auto hook) {
         kittens::wait(shared.arrived[ring.stage], ring.phase);
-        T::consumer::compute({state, *shared.inputs[ring.stage], shared.finished[ring.stage], iter, args});
+        hook({state, *shared.inputs[ring.stage], shared.finished[ring.stage], iter, args});
+        ring.advance();
+      };
+      using stage_args = lcf::consumer_compute_args<typename T::layout>;
+      if (T::consumer::sits_out(args, state)) {
+#pragma unroll 1
+        for (int iter = 0; iter < args.num_iters; ++iter)
+          take_stage(iter, [](stage_args stage) { T::consumer::pass(stage); });
+      } else {
+#pragma unroll Unroll
+        for (int iter = 0; iter < args.num_iters; ++iter)
+          take_stage(iter, [](stage_args stage) { T::consumer::compute(stage); });
       }
       T::consumer::finish({state, shared.finish, shared.finish_finished, args});
     });

@@ -6,9 +6,15 @@
 namespace pytk {
 
 // Loading and converting are apart, so that a caller can leave time between them.
-PYTK_DEVICE uint32_t factor_bits(const void* data, DType type, int64_t index) {
-  return type == DType::fp32 ? __ldca(static_cast<const uint32_t*>(data) + index)
-                             : __ldca(static_cast<const uint16_t*>(data) + index);
+template <class Bits>
+PYTK_DEVICE uint32_t load_bits(const Bits* address) {
+  uint32_t bits;
+  if constexpr (sizeof(Bits) == 4) {
+    asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else {
+    asm volatile("ld.global.ca.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+  }
+  return bits;
 }
 
 PYTK_DEVICE float factor_value(uint32_t bits, DType type) {
@@ -30,18 +36,19 @@ PYTK_DEVICE void read_factors(float (&values)[Count], const Factors& factors, in
     for (float& value : values) value = factors.value;
     return;
   }
-  const auto read_as = [&](DType type) {
+  const auto read_as = [&](const auto* data, DType type) {
+    uint32_t bits[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      values[i] = factor_value(
-          factor_bits(factors.data, type, factor_index(factors, batch, first + i * step, rows)), type);
-    }
+    for (int i = 0; i < Count; ++i)
+      bits[i] = load_bits(data + factor_index(factors, batch, first + i * step, rows));
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = factor_value(bits[i], type);
   };
-  // Spelling out the common type leaves its path with nothing but the loads.
   if (factors.type == DType::fp32) {
-    read_as(DType::fp32);
+    read_as(static_cast<const uint32_t*>(factors.data), DType::fp32);
   } else {
-    read_as(factors.type == DType::bf16 ? DType::bf16 : DType::fp16);
+    read_as(static_cast<const uint16_t*>(factors.data),
+            factors.type == DType::bf16 ? DType::bf16 : DType::fp16);
   }
 }
 

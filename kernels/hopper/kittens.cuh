@@ -7,13 +7,37 @@ constexpr int CONSUMER_UNROLL_VALUE = 1;
 
 #include <kittens.cuh>
 
-// The driver picks a warp's role by `warpid()`, and finds this one first. The shuffle tells the compiler that
-// the whole warp agrees, so descriptors and ring positions can stay in uniform registers.
+// The driver's unqualified names find these two first. They mean what ThunderKittens' own do, but go through
+// a shuffle. The compiler then knows that the whole warp agrees and keeps what follows in uniform registers,
+// and it cannot work the shared-memory base out afresh in every turn of the K loop.
 namespace kittens::prototype::lcf {
+
 __device__ __forceinline__ int warpid() { return __shfl_sync(~0u, kittens::warpid(), 0); }
+
+class shared_allocator {
+ public:
+  __device__ explicit shared_allocator(void* start)
+      : next_(__shfl_sync(~0u, aligned(uint32_t(__cvta_generic_to_shared(start))), 0)) {}
+
+  template <class Block>
+  __device__ Block& allocate() {
+    Block* block = static_cast<Block*>(__cvta_shared_to_generic(next_));
+    next_ += aligned(sizeof(Block));
+    return *block;
+  }
+  template <class Block, size_t Count>
+  __device__ auto& allocate() {
+    return allocate<Block[Count]>();
+  }
+
+ private:
+  __device__ static constexpr uint32_t aligned(uint32_t bytes) { return (bytes + 1023) & ~1023u; }
+  uint32_t next_;
+};
+
 }  // namespace kittens::prototype::lcf
 
-#include <prototype.cuh>
+#include <lcf/lcf.cuh>
 
 #include "../abi/gemm.h"
 

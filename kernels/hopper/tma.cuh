@@ -22,15 +22,16 @@ PYTK_DEVICE void expect(kittens::semaphore& arrived, uint32_t bytes) {
                : "memory");
 }
 
-// With `for_pair`, the box lands in both blocks of the cluster and signals the semaphore in each.
-PYTK_DEVICE void load(uint32_t to, const Input& from, Corner at, kittens::semaphore& arrived, bool for_pair) {
-#define PYTK_LOAD(multicast, mask)                                                                     \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5]" mask ", %6;" ::"r"(to),                \
-               "l"(&from.map), "r"(at.col), "r"(at.row), "r"(at.batch * from.batch_step),              \
-               "r"(shared_address(&arrived)), "l"(uint64_t(from.policy)), "h"(uint16_t{0b11})          \
+// With `ForPair`, the box lands in both blocks of the cluster and signals the semaphore in each.
+template <bool ForPair>
+PYTK_DEVICE void load(uint32_t to, const CUtensorMap& map, Corner at, L2Policy policy, uint32_t arrived) {
+#define PYTK_LOAD(multicast, mask)                                                                      \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast  \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5]" mask ", %6;" ::"r"(to),                 \
+               "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(arrived), "l"(uint64_t(policy)), \
+               "h"(uint16_t{0b11})                                                                      \
                : "memory")
-  if (for_pair) {
+  if constexpr (ForPair) {
     PYTK_LOAD(".multicast::cluster", ", %7");
   } else {
     PYTK_LOAD("", "");

@@ -35,14 +35,67 @@ struct ScaledMainloop {
   struct consumer_state {
     int slot = 0;
   };
+
+  // A lane's share of one operand's scales. Nothing touches the bits between `fetch` and `publish`.
+  template <int Count>
+  struct LaneScales {
+    const char* rows[Count];
+    uint32_t bits[Tile::slabs][Count];
+
+    PYTK_DEVICE void aim(const GroupFactors& from, int batch, int first, int limit) {
+      const Factors& factors = from.factors;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const int64_t index = batch * factors.batch_stride +
+                              (min(first + 32 * i, limit - 1) >> from.row_shift) * factors.row_stride;
+        rows[i] = static_cast<const char*>(factors.data) + index * size_of(factors.type);
+      }
+    }
+
+    // The type is chosen outside the loops. Chosen for each load, it would make each wait for the last.
+    PYTK_DEVICE void fetch(const GroupFactors& from, int first_group, int groups) {
+      if (!from.factors.data) return;
+      if (from.factors.type == DType::fp32) {
+        fetch_as<uint32_t>(from.k_stride, first_group, groups);
+      } else {
+        fetch_as<uint16_t>(from.k_stride, first_group, groups);
+      }
+    }
+
+    template <class Bits>
+    PYTK_DEVICE void fetch_as(int64_t k_stride, int first_group, int groups) {
+#pragma unroll
+      for (int slab = 0; slab < Tile::slabs; ++slab) {
+        // A slab past the end of K sums to zero, so any scale of its own rows will do.
+        const int64_t index = min(first_group + slab, groups - 1) * k_stride;
+#pragma unroll
+        for (int i = 0; i < Count; ++i)
+          bits[slab][i] = load_bits(reinterpret_cast<const Bits*>(rows[i]) + index);
+      }
+    }
+
+    template <int Length>
+    PYTK_DEVICE void publish(float (&to)[Length], const Factors& factors, int slab) const {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const int index = 32 * i + kittens::laneid();
+        if (index < Length) to[index] = factors.data ? factor_value(bits[slab][i], factors.type) : 1.f;
+      }
+    }
+  };
+
   struct helper_state {
     int slot = 0, turn;
-    uint32_t x[Tile::slabs][ceil_div(Tile::tile_m, 32)], w[Tile::slabs][ceil_div(w_count, 32)];
+    LaneScales<ceil_div(Tile::tile_m, 32)> x;
+    LaneScales<ceil_div(w_count, 32)> w;
   };
 
   PYTK_DEVICE static void help_begin(const GemmGlobals& g, const TileWork& work, helper_state& state,
                                      int helper) {
+    const int lane = kittens::laneid();
     state.turn = helper;
+    state.x.aim(g.x_groups, work.batch, work.row + min(lane, Tile::tile_m - 1), work.end_row);
+    state.w.aim(g.w_groups, work.batch, work.col + min(lane, w_count - 1) * w_run, g.n);
     fetch(g, work, state);
   }
 
@@ -53,8 +106,8 @@ struct ScaledMainloop {
     if (has_turn) {
 #pragma unroll
       for (int slab = 0; slab < Tile::slabs; ++slab) {
-        publish(scratch.ring[state.slot][slab].x, state.x[slab], g.x_groups.factors.type);
-        publish(scratch.ring[state.slot][slab].w, state.w[slab], g.w_groups.factors.type);
+        state.x.publish(scratch.ring[state.slot][slab].x, g.x_groups.factors, slab);
+        state.w.publish(scratch.ring[state.slot][slab].w, g.w_groups.factors, slab);
       }
     }
     __syncwarp();
@@ -65,6 +118,8 @@ struct ScaledMainloop {
       fetch(g, work, state);
     }
   }
+
+  PYTK_DEVICE static void pass(consumer_state& state) { state.slot = next(state.slot); }
 
   template <class Release>
   PYTK_DEVICE static void step(typename Tile::sums& sums, typename Tile::operand_a a,
@@ -96,38 +151,9 @@ struct ScaledMainloop {
 
   PYTK_DEVICE static void fetch(const GemmGlobals& g, const TileWork& work, helper_state& state) {
     if (state.turn >= work.k_iters) return;
-    const int lane = kittens::laneid();
-#pragma unroll
-    for (int slab = 0; slab < Tile::slabs; ++slab) {
-      // A slab past the end of K sums to zero, so any scale of its own rows will do.
-      const int group = min((work.k_begin + state.turn) * Tile::slabs + slab, g.k_groups - 1);
-      fetch_rows(state.x[slab], g.x_groups, work.batch, group, work.row + lane, 32, work.end_row);
-      fetch_rows(state.w[slab], g.w_groups, work.batch, group, work.col + min(lane, w_count - 1) * w_run, 32,
-                 g.n);
-    }
-  }
-
-  // It only starts the loads: nothing touches the bits until they are published.
-  template <int Count>
-  PYTK_DEVICE static void fetch_rows(uint32_t (&bits)[Count], const GroupFactors& from, int batch, int group,
-                                     int first, int step, int rows) {
-    const Factors& factors = from.factors;
-    const int64_t base = batch * factors.batch_stride + group * from.k_stride;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const int row = min(first + i * step, rows - 1) >> from.row_shift;
-      bits[i] = factors.data ? factor_bits(factors.data, factors.type, base + row * factors.row_stride)
-                             : __float_as_uint(1.f);
-    }
-  }
-
-  template <int Length, int Count>
-  PYTK_DEVICE static void publish(float (&to)[Length], const uint32_t (&bits)[Count], DType type) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const int index = 32 * i + kittens::laneid();
-      if (index < Length) to[index] = factor_value(bits[i], type);
-    }
+    const int first_group = (work.k_begin + state.turn) * Tile::slabs;
+    state.x.fetch(g.x_groups, first_group, g.k_groups);
+    state.w.fetch(g.w_groups, first_group, g.k_groups);
   }
 };
 

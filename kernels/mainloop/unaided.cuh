@@ -12,6 +12,7 @@ struct UnaidedMainloop {
   struct consumer_state {};
   struct helper_state {};
 
+  PYTK_DEVICE static void pass(consumer_state&) {}
   PYTK_DEVICE static void help_begin(const GemmGlobals&, const TileWork&, helper_state&, int) {}
   PYTK_DEVICE static void help_load(const GemmGlobals&, const TileWork&, helper_state&, scratch_block&, int,
                                     kittens::semaphore& arrived) {

@@ -1,5 +1,5 @@
 // Quantisers. The threads that share a scale hold its values in registers between finding their maximum and
-// rounding them, so the input is read once. Only a whole tensor, or a row of over 32,768, is read twice.
+// rounding them, so the input is read once. Only a whole tensor, or a row of over 64 KB, is read twice.
 #pragma once
 
 #include "../hopper/factors.cuh"
@@ -8,7 +8,7 @@
 
 namespace pytk {
 
-// The maximum over `Threads` neighbouring threads: half a warp, a warp, or the whole block once.
+// The maximum over `Threads` neighbouring threads: part of a warp, a warp, or the whole block once.
 template <int Threads>
 PYTK_DEVICE uint32_t team_max(uint32_t value) {
   if constexpr (Threads < 32) {
@@ -26,21 +26,13 @@ PYTK_DEVICE uint32_t team_max(uint32_t value) {
   return value;
 }
 
-// A thread's pieces, `row_step` rows and `col_step` columns apart.
-template <class T>
+template <class T, class Where>
 struct Pieces {
-  Place first;
-  int row_step, col_step;
+  Where spots;
   Piece<T> at[pieces_per_thread];
 
-  PYTK_DEVICE Pieces(const QuantizeGlobals& g, const StridedMatrices& from, Place first, int row_step,
-                     int col_step)
-      : first(first), row_step(row_step), col_step(col_step) {
-#pragma unroll
-    for (int i = 0; i < pieces_per_thread; ++i) at[i] = Piece<T>::load(g, from, place(i));
-  }
-  PYTK_DEVICE Place place(int i) const {
-    return {first.batch, first.row + i * row_step, first.col + i * col_step};
+  PYTK_DEVICE Pieces(const QuantizeGlobals& g, const StridedMatrices& from, Place first) : spots{first} {
+    spots.load(at, g, from);
   }
 
   PYTK_DEVICE uint32_t largest() const {
@@ -49,81 +41,105 @@ struct Pieces {
     for (const Piece<T>& piece : at) most = max(most, piece.largest());
     return most;
   }
-  PYTK_DEVICE void store(const QuantizeGlobals& g, const Quantizer& quantizer) const {
+
+  template <DType Type>
+  PYTK_DEVICE void store(const QuantizeGlobals& g, const Quantizer<Type>& quantizer) const {
+    Piece<uint8_t> rounded[pieces_per_thread];
 #pragma unroll
-    for (int i = 0; i < pieces_per_thread; ++i) quantizer.round(at[i]).store(g, g.narrow, place(i));
+    for (int i = 0; i < pieces_per_thread; ++i) rounded[i] = quantizer.round(at[i]);
+    spots.store(rounded, g, g.narrow);
   }
 };
+
+template <class Body>
+PYTK_DEVICE void with_narrow_type(const QuantizeGlobals& g, Body body) {
+  if (g.narrow.type == DType::e4m3) {
+    body(type_constant<DType::e4m3>{});
+  } else if (g.narrow.type == DType::e5m2) {
+    body(type_constant<DType::e5m2>{});
+  } else {
+    body(type_constant<DType::int8>{});
+  }
+}
 
 PYTK_DEVICE Place scale_place(const QuantizeGlobals& g, Place at) {
   return {at.batch, at.row >> g.scale_row_shift, at.col / scale_group};
 }
 
-PYTK_DEVICE void store_scale(const QuantizeGlobals& g, Place at, const Quantizer& quantizer) {
-  if (at.row < g.rows && at.col < g.cols) *address_of<float>(g.scale, scale_place(g, at)) = quantizer.scale();
+PYTK_DEVICE void store_scale(const QuantizeGlobals& g, Place at, float scale) {
+  if (at.row < g.rows && at.col < g.cols) *address_of<float>(g.scale, scale_place(g, at)) = scale;
 }
 
-// Where a thread's first piece lies, when `Across` threads share each row of a Rows x Cols patch.
+// Where a thread's first piece lies, when `Across` threads share each row of a patch of `Rows` x `Cols`.
 template <int Rows, int Cols, int Across>
-PYTK_DEVICE Place place_in_patch(const QuantizeGlobals& g, unsigned patch) {
-  const unsigned across = ceil_div<unsigned>(g.cols, Cols), down = ceil_div<unsigned>(g.rows, Rows);
-  return {int(patch / across / down), int(patch / across % down * Rows + threadIdx.x / Across),
-          int64_t(patch % across * Cols + threadIdx.x % Across * piece_cols)};
+PYTK_DEVICE Place place_in_patch(const QuantizeGlobals& g, int patch) {
+  const int batch = g.patches_per_batch.split(patch), down = g.patches_across.split(patch);
+  return {batch, int(down * Rows + threadIdx.x / Across),
+          int64_t{patch} * Cols + threadIdx.x % Across * piece_cols};
 }
 
-// 256 threads take a patch. Half a warp has a row, and each of its pieces lies in another group.
+// 256 threads take a patch. Four threads take each group of 128, and a warp takes two rows.
 template <class T>
-PYTK_DEVICE Pieces<T> load_patch(const QuantizeGlobals& g, const StridedMatrices& from, unsigned patch) {
-  return {g, from, place_in_patch<patch_rows, patch_cols, 16>(g, patch), 0, scale_group};
+PYTK_DEVICE auto load_patch(const QuantizeGlobals& g, const StridedMatrices& from, int patch) {
+  Place first = place_in_patch<patch_rows, patch_cols, 16>(g, patch);
+  first.col += threadIdx.x % 16 / 4 * (scale_group - 4 * piece_cols);
+  return Pieces<T, Spots<0, 4 * piece_cols>>(g, from, first);
 }
 
-PYTK_DEVICE unsigned patch_count(const QuantizeGlobals& g) {
-  return g.batches * ceil_div(g.rows, patch_rows) * ceil_div(g.cols, patch_cols);
+PYTK_DEVICE unsigned patch_count(const QuantizeGlobals& g) { return g.batches * g.patches_per_batch.value; }
+
+// Rounds the thread's pieces, and the rest of its work, by the scale for `largest`.
+template <class Store>
+PYTK_DEVICE void quantize_with(const QuantizeGlobals& g, uint32_t largest, Place place, bool writes_scale,
+                               Store store) {
+  with_narrow_type(g, [&](auto type) {
+    const Quantizer<type.value> quantizer(largest);
+    store(quantizer);
+    if (writes_scale) store_scale(g, place, quantizer.scale());
+  });
 }
 
 template <class T>
 __global__ __launch_bounds__(256) void quantize_groups(const __grid_constant__ QuantizeGlobals g) {
   follow_previous_kernel();
   const auto pieces = load_patch<T>(g, g.wide, blockIdx.x);
-#pragma unroll
-  for (int i = 0; i < pieces_per_thread; ++i) {
-    const Quantizer quantizer(team_max<16>(pieces.at[i].largest()), g.narrow.type);
-    quantizer.round(pieces.at[i]).store(g, g.narrow, pieces.place(i));
-    if (threadIdx.x % 16 == 0) store_scale(g, pieces.place(i), quantizer);
-  }
+  quantize_with(g, team_max<4>(pieces.largest()), pieces.spots.first, threadIdx.x % 4 == 0,
+                [&](auto& quantizer) { pieces.store(g, quantizer); });
 }
 
 template <class T>
 __global__ __launch_bounds__(512) void quantize_blocks(const __grid_constant__ QuantizeGlobals g) {
   follow_previous_kernel();
-  const Pieces<T> pieces(g, g.wide, place_in_patch<scale_group, scale_group, 16>(g, blockIdx.x), 32, 0);
-  const Quantizer quantizer(team_max<512>(pieces.largest()), g.narrow.type);
-  pieces.store(g, quantizer);
-  if (threadIdx.x == 0) store_scale(g, pieces.first, quantizer);
+  const Pieces<T, Spots<32, 0>> pieces(g, g.wide,
+                                       place_in_patch<scale_group, scale_group, 16>(g, blockIdx.x));
+  quantize_with(g, team_max<512>(pieces.largest()), pieces.spots.first, threadIdx.x == 0,
+                [&](auto& quantizer) { pieces.store(g, quantizer); });
 }
 
 // `Team` threads take a row, and a block of `Threads` takes as many rows as it has teams.
 template <class T, int Team, int Threads>
-__global__ __launch_bounds__(Threads) void quantize_rows(const __grid_constant__ QuantizeGlobals g) {
+__global__ __launch_bounds__(Threads,
+                             largest_team_bytes / sizeof(T) /
+                                 Threads) void quantize_rows(const __grid_constant__ QuantizeGlobals g) {
   follow_previous_kernel();
-  constexpr int rows = Threads / Team, step = Team * piece_cols, span = step * pieces_per_thread;
-  const unsigned down = ceil_div(g.rows, rows);
-  const Place first{int(blockIdx.x / down), int(blockIdx.x % down * rows + threadIdx.x / Team),
-                    threadIdx.x % Team * piece_cols};
+  constexpr int span = Team * piece_cols * pieces_per_thread;
+  using RowPieces = Pieces<T, Spots<0, Team * piece_cols>>;
+  const Place first = place_in_patch<Threads / Team, 0, Team>(g, blockIdx.x);
   // The host gives longer rows to the largest team.
   const auto for_the_rest = [&](auto visit) {
-    if constexpr (Team == 1024) {
+    if constexpr (Team * sizeof(T) == largest_team_bytes) {
       for (int64_t col = span; col < g.cols; col += span)
-        visit(Pieces<T>(g, g.wide, {first.batch, first.row, first.col + col}, 0, step));
+        visit(RowPieces(g, g.wide, {first.batch, first.row, first.col + col}));
     }
   };
   uint32_t largest = 0;
-  for_the_rest([&](const Pieces<T>& rest) { largest = max(largest, rest.largest()); });
-  const Pieces<T> pieces(g, g.wide, first, 0, step);
-  const Quantizer quantizer(team_max<Team>(max(largest, pieces.largest())), g.narrow.type);
-  pieces.store(g, quantizer);
-  for_the_rest([&](const Pieces<T>& rest) { rest.store(g, quantizer); });
-  if (threadIdx.x % Team == 0) store_scale(g, first, quantizer);
+  for_the_rest([&](const RowPieces& rest) { largest = max(largest, rest.largest()); });
+  const RowPieces pieces(g, g.wide, first);
+  quantize_with(g, team_max<Team>(max(largest, pieces.largest())), first, threadIdx.x % Team == 0,
+                [&](auto& quantizer) {
+                  pieces.store(g, quantizer);
+                  for_the_rest([&](const RowPieces& rest) { rest.store(g, quantizer); });
+                });
 }
 
 template <class T>
@@ -144,11 +160,11 @@ __global__ __launch_bounds__(256) void quantize_tensor(const __grid_constant__ Q
   uint32_t largest = 0;
   for (unsigned block = threadIdx.x; block < gridDim.x; block += 256)
     largest = max(largest, g.block_maxima[block]);
-  const Quantizer quantizer(team_max<256>(largest), g.narrow.type);
-  for (unsigned done = blockIdx.x; done < patch_count(g); done += gridDim.x) {
-    load_patch<T>(g, g.wide, patch_count(g) - 1 - done).store(g, quantizer);
-  }
-  if (blockIdx.x == 0 && threadIdx.x == 0) store_scale(g, {}, quantizer);
+  quantize_with(g, team_max<256>(largest), {}, blockIdx.x == 0 && threadIdx.x == 0, [&](auto& quantizer) {
+    for (unsigned done = blockIdx.x; done < patch_count(g); done += gridDim.x) {
+      load_patch<T>(g, g.wide, patch_count(g) - 1 - done).store(g, quantizer);
+    }
+  });
 }
 
 PYTK_DEVICE float decode(uint8_t code, DType type) {
@@ -161,19 +177,26 @@ template <class T>
 __global__ __launch_bounds__(256) void dequantize(const __grid_constant__ QuantizeGlobals g) {
   follow_previous_kernel();
   const auto pieces = load_patch<uint8_t>(g, g.narrow, blockIdx.x);
+  if (pieces.spots.first.row >= g.rows || pieces.spots.first.col >= g.cols) return;
+  const Place at = scale_place(g, pieces.spots.first);
+  const uint32_t bits =
+      g.scale.type == DType::fp32 ? *address_of<uint32_t>(g.scale, at) : *address_of<uint16_t>(g.scale, at);
+  const float scale = factor_value(bits, g.scale.type);
+  Piece<T> wide[pieces_per_thread];
 #pragma unroll
   for (int i = 0; i < pieces_per_thread; ++i) {
-    const Place place = pieces.place(i), at = scale_place(g, place);
-    if (place.row >= g.rows || place.col >= g.cols) return;
-    const int64_t index =
-        at.batch * g.scale.batch_stride + at.row * g.scale.row_stride + at.col * g.scale.col_stride;
-    const float scale = factor_value(factor_bits(g.scale.data, g.scale.type, index), g.scale.type);
-    Piece<T> wide;
+    const auto value = [&](int j) {
+      return __fmul_rn(decode(pieces.at[i].element(j), g.narrow.type), scale);
+    };
 #pragma unroll
-    for (int j = 0; j < piece_cols; ++j)
-      wide.at[j] = T(__fmul_rn(decode(pieces.at[i].at[j], g.narrow.type), scale));
-    wide.store(g, g.wide, place);
+    for (int j = 0; j < piece_cols / Piece<T>::per_word; ++j) {
+      constexpr DType half_type = std::is_same_v<T, half> ? DType::fp16 : DType::bf16;
+      wide[i].words[j] =
+          sizeof(T) == 4 ? __float_as_uint(value(j))
+                         : pack_pair<half_type>(value(2 * j % piece_cols), value((2 * j + 1) % piece_cols));
+    }
   }
+  pieces.spots.store(wide, g, g.wide);
 }
 
 }  // namespace pytk

@@ -17,91 +17,164 @@ PYTK_DEVICE T* address_of(const StridedMatrices& matrices, Place at) {
          at.col * matrices.col_stride;
 }
 
+// It is held as whole words, so that nothing has to touch a load until its values are needed.
 template <class T>
 struct alignas(sizeof(T) == 1 ? 8 : 16) Piece {
-  T at[piece_cols];
+  static constexpr int per_word = 4 / sizeof(T);
+  using bits = bits_of_size<sizeof(T)>;
+  uint32_t words[piece_cols / per_word];
 
-  // Elements outside the matrix read as zero.
-  PYTK_DEVICE static Piece load(const QuantizeGlobals& g, const StridedMatrices& from, Place place) {
-    const T* source = address_of<T>(from, place);
-    if (from.aligned && place.row < g.rows && place.col + piece_cols <= g.cols)
-      return *reinterpret_cast<const Piece*>(source);
+  PYTK_DEVICE bits element(int i) const { return words[i / per_word] >> (i % per_word * 8 * sizeof(T)); }
+
+  PYTK_DEVICE float value(int i) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (std::is_same_v<T, half>) {
+      return __half2float(__ushort_as_half(element(i)));
+    } else {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    }
+  }
+
+  // The largest magnitude, as fp32 bits. In that order infinity and then NaN come after every number.
+  PYTK_DEVICE uint32_t largest() const {
+    uint32_t most = 0;
+#pragma unroll
+    for (uint32_t word : words)
+      most = per_word == 1 ? max(most, word & 0x7fffffff) : __vmaxu2(most, word & 0x7fff7fff);
+    const Piece both{{per_word == 1 ? most : max(most >> 16, most & 0xffff)}};
+    return __float_as_uint(both.value(0));
+  }
+
+  // The slow ways, for edges and odd strides. Elements outside the matrix read as zero.
+  __device__ __noinline__ static Piece gather(const bits* from, int64_t stride, int count) {
     Piece piece{};
 #pragma unroll
     for (int i = 0; i < piece_cols; ++i) {
-      if (place.row < g.rows && place.col + i < g.cols) piece.at[i] = source[i * from.col_stride];
+      if (i < count)
+        piece.words[i / per_word] |= uint32_t{from[i * stride]} << (i % per_word * 8 * sizeof(T));
     }
     return piece;
   }
-
-  PYTK_DEVICE void store(const QuantizeGlobals& g, const StridedMatrices& to, Place place) const {
-    if (place.row >= g.rows) return;
-    T* target = address_of<T>(to, place);
-    if (to.aligned && place.col + piece_cols <= g.cols) {
-      *reinterpret_cast<Piece*>(target) = *this;
-      return;
-    }
+  __device__ __noinline__ static void scatter(Piece piece, bits* to, int64_t stride, int count) {
 #pragma unroll
     for (int i = 0; i < piece_cols; ++i) {
-      if (place.col + i < g.cols) target[i * to.col_stride] = at[i];
+      if (i < count) to[i * stride] = piece.element(i);
     }
-  }
-
-  // The largest magnitude, as bits. In that order infinity and then NaN come after every number.
-  PYTK_DEVICE uint32_t largest() const {
-    float most = 0;
-#pragma unroll
-    for (T value : at) asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(fabsf(float(value))));
-    return __float_as_uint(most);
   }
 };
 
-// Rounds values divided by one scale. pytk/_ops/quantize.py does the same arithmetic, bit for bit.
-class Quantizer {
- public:
-  PYTK_DEVICE Quantizer(uint32_t largest, DType type) : type_(type), finite_(largest < 0x7f800000) {
-    const float top = type == DType::e4m3 ? 448.f : type == DType::e5m2 ? 57344.f : 127.f;
-    scale_ = fmaxf(__fdiv_rn(__uint_as_float(largest), top), 0x1p-126f);
-    // Moving both sides of the division towards 1 is exact, and keeps its remainder from underflowing.
-    shift_ = scale_ < 0x1p-60f ? 0x1p64f : scale_ > 0x1p60f ? 0x1p-64f : 1.f;
-    reciprocal_ = __frcp_rn(scale_ * shift_);
+// Where a thread's pieces lie: `RowStep` rows and `ColStep` columns apart.
+template <int RowStep, int ColStep>
+struct Spots {
+  Place first;
+
+  PYTK_DEVICE Place operator[](int i) const {
+    return {first.batch, first.row + i * RowStep, first.col + i * ColStep};
   }
 
-  PYTK_DEVICE float scale() const { return finite_ ? scale_ : __uint_as_float(0x7fc00000); }
+  template <class T>
+  PYTK_DEVICE void load(Piece<T> (&pieces)[pieces_per_thread], const QuantizeGlobals& g,
+                        const StridedMatrices& from) const {
+    visit<T>(
+        g, from, [&](int i, Piece<T>* whole, bool inside) { pieces[i] = inside ? *whole : Piece<T>{}; },
+        [&](int i, auto* start, int count) { pieces[i] = Piece<T>::gather(start, from.col_stride, count); });
+  }
 
   template <class T>
-  PYTK_DEVICE Piece<uint8_t> round(const Piece<T>& piece) const {
-    float q[piece_cols];
-#pragma unroll
-    for (int i = 0; i < piece_cols; ++i) q[i] = divide(float(piece.at[i]));
-    uint2 words = type_ == DType::e4m3   ? uint2{pack<DType::e4m3>(q), pack<DType::e4m3>(q + 4)}
-                  : type_ == DType::e5m2 ? uint2{pack<DType::e5m2>(q), pack<DType::e5m2>(q + 4)}
-                                         : uint2{pack<DType::int8>(q), pack<DType::int8>(q + 4)};
-    if (!finite_) words = {0, 0};
-    return reinterpret_cast<const Piece<uint8_t>&>(words);
+  PYTK_DEVICE void store(const Piece<T> (&pieces)[pieces_per_thread], const QuantizeGlobals& g,
+                         const StridedMatrices& to) const {
+    visit<T>(
+        g, to,
+        [&](int i, Piece<T>* whole, bool inside) {
+          if (inside) *whole = pieces[i];
+        },
+        [&](int i, auto* start, int count) { Piece<T>::scatter(pieces[i], start, to.col_stride, count); });
   }
 
  private:
-  // The correctly rounded quotient, from a reciprocal that all of the scale's values share.
-  PYTK_DEVICE float divide(float value) const {
-    const float shifted = __fmul_rn(value, shift_), guess = __fmul_rn(shifted, reciprocal_);
-    return copysignf(__fmaf_rn(__fmaf_rn(-guess, scale_ * shift_, shifted), reciprocal_, guess), value);
-  }
-
-  template <DType Type>
-  PYTK_DEVICE static uint32_t pack(const float* four) {
-    if constexpr (Type == DType::int8) {
-      // Adding 1.5 * 2^23 rounds to the nearest integer and leaves it in the low bits.
-      const auto low = [&](int i) { return __float_as_uint(__fadd_rn(four[i], 0x1.8p23f)); };
-      return __byte_perm(__byte_perm(low(0), low(1), 0x40), __byte_perm(low(2), low(3), 0x40), 0x5410);
+  template <class T, class Whole, class Partial>
+  PYTK_DEVICE void visit(const QuantizeGlobals& g, const StridedMatrices& matrices, Whole whole,
+                         Partial partial) const {
+    using bits = typename Piece<T>::bits;
+    const int rows_left = g.rows - first.row, cols_left = int(g.cols - first.col);
+    bits* start = address_of<bits>(matrices, first);
+    if (matrices.aligned) {
+#pragma unroll
+      for (int i = 0; i < pieces_per_thread; ++i) {
+        whole(i, reinterpret_cast<Piece<T>*>(start + i * (RowStep * matrices.row_stride + ColStep)),
+              i * RowStep < rows_left && i * ColStep < cols_left);
+      }
     } else {
-      return pack_pair<Type>(four[0], four[1]) | pack_pair<Type>(four[2], four[3]) << 16;
+#pragma unroll
+      for (int i = 0; i < pieces_per_thread; ++i) {
+        partial(i, address_of<bits>(matrices, (*this)[i]),
+                i * RowStep < rows_left ? cols_left - i * ColStep : 0);
+      }
+    }
+  }
+};
+
+// Rounds values divided by one scale. pytk/_ops/quantize_run.py gives the same bits.
+template <DType Type>
+class Quantizer {
+ public:
+  PYTK_DEVICE explicit Quantizer(uint32_t largest) {
+    constexpr float top = Type == DType::e4m3 ? 448.f : Type == DType::e5m2 ? 57344.f : 127.f;
+    const float size = __uint_as_float(largest);
+    // Between these no remainder that matters can underflow. Zeros need no division at all.
+    ordinary_ = (size > 0x1p-40f && size < 0x1p60f) || size == 0;
+    if (ordinary_) {
+      scale_ = fmaxf(divide(size, top, 1 / top), 0x1p-126f);
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal_) : "f"(scale_));
+      reciprocal_ = __fmaf_rn(reciprocal_, __fmaf_rn(-scale_, reciprocal_, 1), reciprocal_);
+    } else {
+      scale_ =
+          largest < 0x7f800000 ? fmaxf(divide_slowly(size, top), 0x1p-126f) : __uint_as_float(0x7fc00000);
     }
   }
 
-  DType type_;
-  bool finite_;
-  float scale_, shift_, reciprocal_;
+  PYTK_DEVICE float scale() const { return scale_; }
+
+  template <class T>
+  PYTK_DEVICE Piece<uint8_t> round(const Piece<T>& piece) const {
+    if (!ordinary_) return round_slowly(piece, scale_);
+    return pack([&](int i) { return divide(piece.value(i), scale_, reciprocal_); });
+  }
+
+ private:
+  // The correctly rounded quotient, by the steps of div.rn but with a shared reciprocal. It keeps a zero's
+  // sign.
+  PYTK_DEVICE static float divide(float value, float divisor, float reciprocal) {
+    const float guess = __fmul_rn(value, reciprocal);
+    return __fmaf_rn(-__fmaf_rn(guess, divisor, -value), reciprocal, guess);
+  }
+
+  __device__ __noinline__ static float divide_slowly(float value, float divisor) {
+    return __fdiv_rn(value, divisor);
+  }
+
+  template <class T>
+  __device__ __noinline__ static Piece<uint8_t> round_slowly(Piece<T> piece, float scale) {
+    return pack([&](int i) { return isnan(scale) ? 0 : divide_slowly(piece.value(i), scale); });
+  }
+
+  template <class Quotient>
+  PYTK_DEVICE static Piece<uint8_t> pack(Quotient quotient) {
+    const auto pair = [&](int i) {
+      if constexpr (Type == DType::int8) {
+        // Adding 1.5 * 2^23 rounds to the nearest integer and leaves it in the low bits.
+        const auto low = [&](int j) { return __float_as_uint(__fadd_rn(quotient(j), 0x1.8p23f)); };
+        return __byte_perm(low(i), low(i + 1), 0x40);
+      } else {
+        return pack_pair<Type>(quotient(i), quotient(i + 1));
+      }
+    };
+    return {{__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)}};
+  }
+
+  bool ordinary_;
+  float scale_, reciprocal_;
 };
 
 }  // namespace pytk

@@ -1,12 +1,14 @@
 """FP8 with 1 x 128 scales on x and 128 x 128 scales on w, and the quantisers that make them."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
 
 import pytk
 from pytk._bench import peers, timer
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
-from pytk._bench.dense import E4M3, Gemm, dense_contest, random_matrices
+from pytk._bench.dense import E4M3, Entrant, called, dense_contest, random_matrices
 from pytk._ops.plain import GROUP, spread
 
 
@@ -28,13 +30,11 @@ def block_scaled(shape: Shape, with_floor: bool = False) -> Contest:
         peers.deep_gemm().fp8_gemm_nt((x, aligned_x_scale), (w, w_scale), out, compiled_dims="nk")
         return out
 
-    contestants: dict[str, Gemm] = {
-        OURS: lambda x, w, out: pytk.fp8_gemm(x, w, out, x_scale=x_scale, w_scale=w_scale)
-    }
+    contestants: dict[str, Entrant] = {OURS: called(partial(pytk.fp8_gemm, x_scale=x_scale, w_scale=w_scale))}
     if m % 4 == 0:  # cuBLASLt takes no other M
-        contestants["scaled_mm"] = torch_gemm
+        contestants["scaled_mm"] = called(torch_gemm)
     if peers.deep_gemm():
-        contestants["DeepGEMM"] = deep_gemm
+        contestants["DeepGEMM"] = called(deep_gemm)
     scales = spread(x_scale, m, k), spread(w_scale, n, k)
     return dense_contest(
         shape, (E4M3, torch.bfloat16), contestants, *scales, with_floor or len(contestants) == 1

@@ -1,6 +1,8 @@
 """Dense GEMM against torch's own calls."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,9 +11,14 @@ from pytk._bench import timer
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
 
 E4M3 = torch.float8_e4m3fn
-Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# Takes x, w and out, makes any views it needs, and returns the call to time.
+Entrant = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Callable[[], torch.Tensor]]
 # Rounding to bf16 alone gives 1.7e-3, and fast accumulation up to 3e-3 more.
 ALLOWED_ERROR = 6e-3
+
+
+def called(gemm: Callable[..., torch.Tensor]) -> Entrant:
+    return lambda x, w, out: partial(gemm, x, w, out)
 
 
 def random_matrices(count: int, rows: int, cols: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
@@ -36,7 +43,7 @@ def sample_rows(m: int) -> torch.Tensor:
 def dense_contest(
     shape: Shape,
     dtypes: tuple[torch.dtype, torch.dtype],
-    contestants: dict[str, Gemm],
+    contestants: dict[str, Entrant],
     x_scale: torch.Tensor | float = 1.0,
     w_scale: torch.Tensor | float = 1.0,
     with_floor: bool = False,
@@ -52,7 +59,7 @@ def dense_contest(
 
         floor = rotated(read, [tensors[:2] for tensors in sets])
     return Contest(
-        contestants={name: rotated(call, sets) for name, call in contestants.items()},
+        contestants={name: [entrant(*tensors) for tensors in sets] for name, entrant in contestants.items()},
         error=lambda out: relative_error(out[rows], exact),
         allowed_error=0 if dtypes[1] == torch.int32 else ALLOWED_ERROR,
         flops=2 * m * n * k,
@@ -67,38 +74,27 @@ def fp8(
     x_scale, w_scale = (
         torch.rand((rows, 1) if row_scales else (), device="cuda") + 0.5 for rows in shape[:2]
     )
-    peer_w_scale = w_scale.t()
-    transposes: dict[int, torch.Tensor] = {}
-
-    def ours(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return pytk.fp8_gemm(x, w, out, x_scale=x_scale, w_scale=w_scale, fast_accum=fast_accum)
-
-    def peer(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        # Kept, so that the peer's host time does not include making a view.
-        if id(w) not in transposes:
-            transposes[id(w)] = w.t()
-        return torch._scaled_mm(
-            x,
-            transposes[id(w)],
-            x_scale,
-            peer_w_scale,
-            out_dtype=out.dtype,
-            use_fast_accum=fast_accum,
-            out=out,
-        )
-
-    contestants: dict[str, Gemm] = {OURS: ours, "_scaled_mm": peer}
+    peer_options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": fast_accum}
+    contestants: dict[str, Entrant] = {
+        OURS: called(partial(pytk.fp8_gemm, x_scale=x_scale, w_scale=w_scale, fast_accum=fast_accum)),
+        "_scaled_mm": lambda x, w, out: partial(
+            torch._scaled_mm, x, w.t(), x_scale, w_scale.t(), out=out, **peer_options
+        ),
+    }
     return dense_contest(shape, (E4M3, torch.bfloat16), contestants, x_scale, w_scale, with_floor)
 
 
 def half(shape: Shape, dtype: torch.dtype, with_floor: bool = False) -> Contest:
-    contestants: dict[str, Gemm] = {OURS: pytk.gemm, "mm": lambda x, w, out: torch.mm(x, w.t(), out=out)}
+    contestants: dict[str, Entrant] = {
+        OURS: called(pytk.gemm),
+        "mm": lambda x, w, out: partial(torch.mm, x, w.t(), out=out),
+    }
     return dense_contest(shape, (dtype, dtype), contestants, with_floor=with_floor)
 
 
 def int8(shape: Shape, with_floor: bool = False) -> Contest:
-    contestants: dict[str, Gemm] = {
-        OURS: pytk.gemm,
-        "_int_mm": lambda x, w, out: torch._int_mm(x, w.t(), out=out),
+    contestants: dict[str, Entrant] = {
+        OURS: called(pytk.gemm),
+        "_int_mm": lambda x, w, out: partial(torch._int_mm, x, w.t(), out=out),
     }
     return dense_contest(shape, (torch.int8, torch.int32), contestants, with_floor=with_floor)

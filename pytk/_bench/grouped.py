@@ -10,7 +10,7 @@ import torch
 
 import pytk
 from pytk._bench import peers, timer
-from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
+from pytk._bench.contest import OURS, Contest, Shape, relative_error
 from pytk._bench.dense import ALLOWED_ERROR, E4M3, random_matrices, sample_rows
 from pytk._ops.plain import GROUP
 
@@ -112,9 +112,7 @@ def grouped(shape: Shape) -> Contest:
             "DeepGEMM masked": experts.deep_gemm_masked,
         }
     return Contest(
-        contestants={
-            name: [prepare() for prepare in rotated(entrant, sets)] for name, entrant in entrants.items()
-        },
+        contestants={name: [entrant(*tensors) for tensors in sets] for name, entrant in entrants.items()},
         error=lambda out: relative_error(out.view(-1, n)[experts.places[out.shape][rows]], exact),
         allowed_error=ALLOWED_ERROR,
         flops=2 * experts.rows * n * k,

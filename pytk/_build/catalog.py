@@ -18,7 +18,6 @@ class Shape:
     blocks_per_sm: int = 1  # with 2, the next call's blocks are ready before this one's finish
 
 
-# Blocks that take many of these gain from the overlap driver.
 T128x256 = Shape(128, 256, stages=4)
 T128x224 = Shape(128, 224, stages=4)
 T192x176 = Shape(192, 176, stages=4, slots=1)
@@ -29,7 +28,7 @@ S224x128 = Shape(224, 128, stages=4, swapped=True)
 S160x128 = Shape(160, 128, stages=5, swapped=True)
 S96x128 = Shape(96, 128, stages=6, swapped=True)
 
-T128x64 = Shape(128, 64, stages=4, slabs=2, slots=1)
+T128x64 = Shape(128, 64, stages=8, slots=1)
 T64x128 = Shape(64, 128, stages=4, slabs=2)
 T64x64 = Shape(64, 64, stages=6, slabs=2, slots=1)
 T64x64_TWICE = Shape(64, 64, stages=3, slabs=2, slots=1, blocks_per_sm=2)
@@ -80,10 +79,10 @@ class GemmKernel:
         return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
 
     def _driver(self) -> str:
-        if self.shape.tile_m * self.shape.tile_n <= 128 * 64:
+        if self.shape.tile_m * self.shape.tile_n < 128 * 64:
             return "KittensDriver<gemm>"
         # Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled.
-        return f"OverlapDriver<gemm, {1 if self.mainloop == 'direct' else 4}>"
+        return f"OverlapDriver<gemm, {1 if self.mainloop == 'direct' else 4 // self.shape.slabs}>"
 
     def source(self) -> str:
         shape = self.shape
@@ -137,6 +136,7 @@ def _quantize_source() -> str:
         f'    add_kernel<{template.replace("<T", f"<{cuda_type}")}>("{name}_{torch_name}", {threads}),\n'
         for torch_name, cuda_type in (("float32", "float"), ("float16", "half"), ("bfloat16", "nv_bfloat16"))
         for name, (template, threads) in kernels.items()
+        if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
     return _head("quantize/kernels.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
 

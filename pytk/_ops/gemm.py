@@ -40,8 +40,8 @@ def fp8_gemm(
         batch_invariant: make each row's bits independent of M.
         max_sms: use at most this many SMs.
     """
-    options = (out_dtype, fast_accum, batch_invariant, max_sms, True, None)
-    call = (x, w, out, x_scale, w_scale, bias, out_scale, *options)
+    call = (x, w, out, x_scale, w_scale, bias, out_scale,
+            out_dtype, fast_accum, batch_invariant, max_sms, True, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
 
 
@@ -64,8 +64,8 @@ def gemm(
     The default output type is the inputs' own for fp16 and bf16. For int8 it is int32, which is exact, or
     bf16 where a scale or a bias is given. Only FP8 has a less accurate mode for `fast_accum` to choose.
     """
-    options = (out_dtype, fast_accum, batch_invariant, max_sms, False, None)
-    call = (x, w, out, x_scale, w_scale, bias, out_scale, *options)
+    call = (x, w, out, x_scale, w_scale, bias, out_scale,
+            out_dtype, fast_accum, batch_invariant, max_sms, False, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
 
 
@@ -95,6 +95,6 @@ def grouped_gemm(
     """
     if offsets is None:
         raise TypeError("offsets must be a torch.Tensor; got NoneType")
-    options = (out_dtype, fast_accum, batch_invariant, max_sms, False, offsets)
-    call = (x, w, out, x_scale, w_scale, bias, out_scale, *options)
+    call = (x, w, out, x_scale, w_scale, bias, out_scale,
+            out_dtype, fast_accum, batch_invariant, max_sms, False, offsets)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)

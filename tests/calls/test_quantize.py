@@ -40,8 +40,9 @@ def test_round_trip(device, wide, dtype, granularity):
 
 
 @pytest.mark.parametrize("k", [1, 1024, 1025, 4096, 4104, 8192, 8200, 16384, 16392, 32768, 70001])
-def test_rows_on_both_sides_of_each_team_size(device, k):
-    t = varied(11, k, device=device, dtype=torch.bfloat16)
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32])
+def test_rows_on_both_sides_of_each_team_size(device, wide, k):
+    t = varied(11, k, device=device, dtype=wide)
     t[::2, -1] = 3000
     check(t, E4M3, "row")
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 def check_every_config(call, expected, out_type):
     wanted = torch.from_numpy(oracle.rounded(expected, out_type)).cuda()
-    for config in configs(call):
+    for config in configs(call._replace(out_dtype=out_type)):
         guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
         run_forced(call._replace(out=guarded.out), config)
         assert torch.equal(guarded.out.double(), wanted), (config.kernel, config.cluster, out_type)
