@@ -1,9 +1,9 @@
 // Promotion with group (1 x 128) and block (128 x 128) scales: each slab's sum is scaled as it joins the
 // total.
 //
-// Three producer warps take turns to read a stage's scales, whatever their strides and type, and leave them
-// as fp32 in a ring beside the stages. A warp starts its reads three stages early, so their latency is
-// hidden. The stage's own semaphores cover its slot of the ring.
+// Three producer warps take turns to read scales, whatever their strides and type, and leave them as fp32 in
+// a ring beside the stages. A warp starts its next reads as its turn ends, so their latency is hidden. The
+// stage's own semaphores cover its slot of the ring.
 //
 // Operand a's rows each have their own scale. So do operand b's when the tile is swapped. Otherwise b is w
 // and must have block scales, which makes the promotion one FMA an element.
@@ -21,6 +21,8 @@ struct ScaledMainloop {
   using promotion = PromotedMainloop<Tile>;
   static constexpr Accumulation accumulation = Accumulation::scaled;
   static constexpr int helper_warps = 3;
+  // Reads queue behind the stages' own loads, so they must start about as many stages early as there are.
+  static constexpr int turn_stages = (Stages - 1) / 2, turn_slabs = turn_stages * Tile::slabs;
   // Rows of w that are sure to share a scale, wherever the tile starts.
   static constexpr int w_run = Tile::swapped ? 1 : std::gcd(Tile::tile_n, scale_group);
   static constexpr int w_count = Tile::tile_n / w_run, col_count = Tile::swapped ? Tile::cols / 4 : w_count;
@@ -40,7 +42,7 @@ struct ScaledMainloop {
   template <int Count>
   struct LaneScales {
     const char* rows[Count];
-    uint32_t bits[Tile::slabs][Count];
+    uint32_t bits[turn_slabs][Count];
 
     PYTK_DEVICE void aim(const GroupFactors& from, int batch, int first, int limit) {
       const Factors& factors = from.factors;
@@ -65,7 +67,7 @@ struct ScaledMainloop {
     template <class Bits>
     PYTK_DEVICE void fetch_as(int64_t k_stride, int first_group, int groups) {
 #pragma unroll
-      for (int slab = 0; slab < Tile::slabs; ++slab) {
+      for (int slab = 0; slab < turn_slabs; ++slab) {
         // A slab past the end of K sums to zero, so any scale of its own rows will do.
         const int64_t index = min(first_group + slab, groups - 1) * k_stride;
 #pragma unroll
@@ -93,7 +95,7 @@ struct ScaledMainloop {
   PYTK_DEVICE static void help_begin(const GemmGlobals& g, const TileWork& work, helper_state& state,
                                      int helper) {
     const int lane = kittens::laneid();
-    state.turn = helper;
+    state.turn = helper * turn_stages;
     state.x.aim(g.x_groups, work.batch, work.row + min(lane, Tile::tile_m - 1), work.end_row);
     state.w.aim(g.w_groups, work.batch, work.col + min(lane, w_count - 1) * w_run, g.n);
     fetch(g, work, state);
@@ -102,19 +104,21 @@ struct ScaledMainloop {
   // Every helper calls this for every stage, once the stage is free and before it arrives on it.
   PYTK_DEVICE static void help_load(const GemmGlobals& g, const TileWork& work, helper_state& state,
                                     scratch_block& scratch, int iter, kittens::semaphore& arrived) {
-    const bool has_turn = iter == state.turn;
-    if (has_turn) {
+#pragma unroll
+    for (int stage = 0; stage < turn_stages; ++stage) {
+      if (iter != state.turn + stage) continue;
 #pragma unroll
       for (int slab = 0; slab < Tile::slabs; ++slab) {
-        state.x.publish(scratch.ring[state.slot][slab].x, g.x_groups.factors, slab);
-        state.w.publish(scratch.ring[state.slot][slab].w, g.w_groups.factors, slab);
+        SlabScales& to = scratch.ring[state.slot][slab];
+        state.x.publish(to.x, g.x_groups.factors, stage * Tile::slabs + slab);
+        state.w.publish(to.w, g.w_groups.factors, stage * Tile::slabs + slab);
       }
     }
     __syncwarp();
     if (kittens::laneid() == 0) kittens::arrive(arrived);
     state.slot = next(state.slot);
-    if (has_turn) {
-      state.turn += helper_warps;
+    if (iter == state.turn + turn_stages - 1) {
+      state.turn += helper_warps * turn_stages;
       fetch(g, work, state);
     }
   }
@@ -141,12 +145,21 @@ struct ScaledMainloop {
     };
     promotion::promote(
         sums, a, b, read_scales, release_stage, [&](float total, float partial, int slab, int i) {
+          if (!Tile::swapped && i == 0) {
+            for (float& scale : of_row[slab]) scale = not_before(partial, scale);
+          }
           const float col_scale = of_col[slab][Tile::swapped ? i / 4 * 2 + i % 2 : i / 4 * 8 / w_run];
           return __fmaf_rn(partial, __fmul_rn(of_row[slab][i / 2 % 2], col_scale), total);
         });
   }
 
  private:
+  // Returns `value`, which now seems to depend on `result`. Left free, ptxas multiplies the scales between
+  // the first wgmma and the second, and the tensor cores wait for shared memory.
+  PYTK_DEVICE static float not_before(float result, float value) {
+    return __uint_as_float(__float_as_uint(value) | (__float_as_uint(result) & (gridDim.z - 1)));
+  }
+
   PYTK_DEVICE static int next(int slot) { return slot == Stages - 1 ? 0 : slot + 1; }
 
   PYTK_DEVICE static void fetch(const GemmGlobals& g, const TileWork& work, helper_state& state) {

@@ -52,6 +52,7 @@ _SCALED = [
     T128x64,
     Shape(64, 128, stages=8),
     T64x64,
+    T64x64_TWICE,
 ]
 _SCALED += [S32x128, S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
 # Rarer calls get fewer shapes, which keeps the build short.
