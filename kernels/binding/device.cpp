@@ -11,14 +11,6 @@ int attribute(CUdevice device, CUdevice_attribute which) {
   return value;
 }
 
-// torch's context. It is retained once and for good, as torch does.
-CUcontext primary_context(const Device& device) {
-  static std::map<int, CUcontext> contexts;
-  CUcontext& context = contexts[device.ordinal];
-  if (!context) check(driver().cuDevicePrimaryCtxRetain(&context, device.handle), "opening the device");
-  return context;
-}
-
 }  // namespace
 
 // The GIL guards this table and the binding's other caches.
@@ -36,10 +28,21 @@ const Device& Device::at(int ordinal) {
   return devices[ordinal] = {ordinal, handle, sms, bytes_per_us, is_hopper};
 }
 
+CUcontext Device::primary_context() const {
+  if (!retained) check(driver().cuDevicePrimaryCtxRetain(&retained, handle), "opening the device");
+  return retained;
+}
+
+bool Device::in_primary_context() const {
+  CUcontext current;
+  return driver().cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == primary_context();
+}
+
 DeviceGuard::DeviceGuard(const Device& device) {
+  if (device.in_primary_context()) return;
   CUdevice current;
   if (driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device.handle) return;
-  check(driver().cuCtxPushCurrent(primary_context(device)), "selecting the device");
+  check(driver().cuCtxPushCurrent(device.primary_context()), "selecting the device");
   pushed_ = true;
 }
 

@@ -10,8 +10,13 @@ struct Device {
   int sms;
   double bytes_per_us;  // from device memory, on paper
   bool is_hopper;
+  mutable CUcontext retained = nullptr;
 
   static const Device& at(int ordinal);
+
+  // torch's context. It is retained once and for good, as torch does.
+  CUcontext primary_context() const;
+  bool in_primary_context() const;
 };
 
 // Makes a device current for its lifetime, on any thread, and then puts back what was there.

@@ -11,6 +11,7 @@ namespace pytk {
   X(cuDeviceGet)                       \
   X(cuDeviceGetAttribute)              \
   X(cuDevicePrimaryCtxRetain)          \
+  X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \

@@ -43,7 +43,7 @@ struct LaunchConfig : CUlaunchConfig {
 }  // namespace
 
 void Kernel::prepare(const Device& device) const {
-  if (device.ordinal < int(prepared_.size()) && prepared_[device.ordinal]) return;
+  if (device.ordinal < int(functions_.size()) && functions_[device.ordinal]) return;
   const RelaxedCapture relaxed;
   if (const int error = info.get_handle(&handle_)) {
     fail<RuntimeError>("pytk: CUDA error ", error, " while loading kernel ", info.name,
@@ -54,8 +54,8 @@ void Kernel::prepare(const Device& device) const {
         "raising a kernel's shared-memory limit");
   CUfunction loaded;
   check(driver().cuKernelGetFunction(&loaded, handle_), "loading a kernel");
-  if (device.ordinal >= int(prepared_.size())) prepared_.resize(device.ordinal + 1);
-  prepared_[device.ordinal] = true;
+  if (device.ordinal >= int(functions_.size())) functions_.resize(device.ordinal + 1);
+  functions_[device.ordinal] = device.in_primary_context() ? loaded : reinterpret_cast<CUfunction>(handle_);
 }
 
 int Kernel::resident_clusters(const Device& device, int cluster_size) const {
@@ -79,7 +79,8 @@ void Kernel::launch(const Device& device, CUstream stream, const LaunchShape& sh
   if (shape.cluster_size > 1) config.set_cluster(shape.cluster_size);
   if (shape.overlaps_previous) config.allow_overlap();
   void* arguments[] = {const_cast<void*>(globals)};
-  const CUfunction function = reinterpret_cast<CUfunction>(handle_);
+  const CUfunction function =
+      device.in_primary_context() ? functions_[device.ordinal] : reinterpret_cast<CUfunction>(handle_);
   // A launch blocks when the stream's queue is full, and other Python threads should run meanwhile.
   PyThreadState* thread = PyEval_SaveThread();
   const CUresult result = driver().cuLaunchKernelEx(&config, function, arguments, nullptr);

@@ -31,7 +31,9 @@ class Kernel {
   void prepare(const Device& device) const;
 
   mutable CUkernel handle_ = nullptr;
-  mutable std::vector<bool> prepared_;
+  // For each prepared device, the function in its primary context. The handle serves any context, but the
+  // driver must look it up at each launch.
+  mutable std::vector<CUfunction> functions_;
 };
 
 // A unit stays loaded for the life of the process: captured graphs point into it.

@@ -97,6 +97,23 @@ void translate(std::exception_ptr error) {
   }
 }
 
+// Every eager call comes this way, so it skips pybind11's search for an overload.
+PyObject* gemm_entry(PyObject*, PyObject* call) {
+  try {
+    return gemm(call).release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  } catch (const PythonError&) {
+  }
+  return nullptr;
+}
+
 py::tuple extents(const ScaleShape& shape) {
   return py::make_tuple(shape.batches, shape.rows, shape.k_groups);
 }
@@ -187,7 +204,8 @@ PYBIND11_MODULE(_C, module) {
   bind_quantize(module);
   module.def("fp8_gemm", fp8_gemm, py::arg("A"), py::arg("B"), py::arg("C"),
              "C = A @ B.T for FP8 tensors A and B, with every check of pytk.fp8_gemm. Returns C.");
-  module.def("_gemm", gemm);
+  static PyMethodDef entries[] = {{"_gemm", gemm_entry, METH_O}, {}};
+  if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw py::error_already_set();
   module.def(
       "_launch_gemm",
       [](py::handle call, const Config* config) { return launch(GemmArguments::of(call.ptr()), config); },

@@ -27,7 +27,7 @@ struct Api {
   PyObject* requires_grad = interned("requires_grad");
   PyObject* torch_dispatch = interned("__torch_dispatch__");
   PyObject* dual_level = interned("_current_level");
-  PyObject* is_neg = interned("is_neg");
+  PyObject* is_neg = attribute(tensor_type, "is_neg");
   PyObject* untyped_storage = interned("untyped_storage");
   PyObject* storage_offset = interned("storage_offset");
   PyObject* nbytes = interned("nbytes");
@@ -60,7 +60,10 @@ const Api& api() {
   return *instance;
 }
 
-bool truth(PyObject* new_reference) { return PyObject_IsTrue(own(new_reference).get()) == 1; }
+bool truth(PyObject* new_reference) {
+  const Owned value = own(new_reference);
+  return value.get() != Py_False && PyObject_IsTrue(value.get()) == 1;
+}
 int64_t integer(PyObject* new_reference) {
   const int64_t value = PyLong_AsLongLong(own(new_reference).get());
   if (value == -1 && PyErr_Occurred()) throw PythonError{};
@@ -126,6 +129,7 @@ void read_meta(PyObject* object, Tensor& tensor) {
 // from null, far below any that CUDA hands out, so other GPU tensors are spared these calls.
 void check_storage(PyObject* object, const Tensor& tensor) {
   if (tensor.place.kind == Place::cuda && reinterpret_cast<uintptr_t>(tensor.data) >> 40) return;
+  if (tensor.type == DType::other || tensor.numel() == 0) return;
   const Owned storage = own(PyObject_CallMethodNoArgs(object, api().untyped_storage));
   const int64_t held = integer(PyObject_CallMethodNoArgs(storage.get(), api().nbytes));
   const int64_t offset = integer(PyObject_CallMethodNoArgs(object, api().storage_offset));
@@ -139,7 +143,7 @@ void check_storage(PyObject* object, const Tensor& tensor) {
 }  // namespace
 
 bool is_tensor(PyObject* object) {
-  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(api().tensor_type));
+  return object != Py_None && PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(api().tensor_type));
 }
 
 bool is_plain(PyObject* tensor) {
@@ -191,9 +195,9 @@ Tensor read_tensor(PyObject* object, const char* name) {
       tensor.sizes.push(view.shape[dim]);
       tensor.strides.push(view.strides[dim]);
     }
-    if (tensor.type != DType::other && tensor.numel() > 0) check_storage(object, tensor);
+    check_storage(object, tensor);
     // torch cannot negate FP8 at all, which spares the commonest call two questions.
-    tensor.negated = !is_fp8(tensor.type) && truth(PyObject_CallMethodNoArgs(object, api().is_neg));
+    tensor.negated = !is_fp8(tensor.type) && truth(PyObject_CallOneArg(api().is_neg, object));
   }
   if (tensor.type == DType::other)
     tensor.other_type = repr(own(PyObject_GetAttrString(object, "dtype")).get());

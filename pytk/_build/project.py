@@ -34,7 +34,7 @@ rule cxx
   deps = gcc
   description = c++ $in
 rule link_module
-  command = $cxx -shared -s $in -ldl -o $out
+  command = $cxx $cxx_flags -shared -s $in -ldl -o $out
   description = link $out
 """
 
@@ -75,7 +75,8 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
             "-Xlinker=-s,--exclude-libs,ALL",
         ],
         "cxx": shlex.split(os.environ.get("CXX") or "g++"),
-        "cxx_flags": ["-std=c++20", "-O2", "-Wall", "-fPIC", "-fvisibility=hidden"]
+        # A call crosses a dozen small files, so link-time inlining shortens it.
+        "cxx_flags": ["-std=c++20", "-O2", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"]
         + [f"-isystem{folder}" for folder in system_includes],
     }
     lines = [f"{name} = {_command_text(words)}" for name, words in variables.items()]
