@@ -3,11 +3,15 @@
 import itertools
 from typing import NamedTuple
 
+import oracle
 import torch
-from inputs import E4M3, E5M2, make_scale
+from inputs import E4M3, E5M2, Guarded, make_scale, ternary
+from nvfp4_oracle import Operand, blocked
 
+import pytk
 import pytk._C as _C
 from pytk._ops.call import GemmCall
+from pytk._ops.nvfp4.gemm import gemm_call
 
 
 class Family(NamedTuple):
@@ -50,9 +54,38 @@ FAMILIES += [
 FAMILIES += [Family(torch.int8, torch.int8)]
 
 
+NVFP4_X_TYPES = [torch.float16, torch.bfloat16, torch.uint8]
+
+
+def nvfp4_call(x_type, layout, batch, m, n, k, device):
+    """A call that copies nothing, and the values of its x and w."""
+
+    def scales(operand):
+        return blocked(operand.scale, 0x7F) if layout == "blocked" else operand.scale
+
+    w = Operand.random(*batch, n, k, device=device).aligned()
+    weights = (pytk.pack_nvfp4(*w), None, None) if layout == "prepacked" else (w.codes, None, scales(w))
+    if x_type == torch.uint8:
+        coded = Operand.random(*batch, m, k, device=device, scales=(0.5, 1)).aligned()
+        x, x_scale, x_values = coded.codes, scales(coded), coded.values()
+    else:
+        x = x_values = ternary(*batch, m, k, device=device, dtype=x_type)
+        x_scale = None
+    return GemmCall(*gemm_call(x, *weights, x_scale, None, None, None, False, None)), x_values, w.values()
+
+
 def configs(call):
     return _C._CheckedGemm(call).configs()
 
 
 def run_forced(call, config):
     return _C._launch_gemm(call, config)
+
+
+def check_every_config(call, expected, out_type):
+    wanted = torch.from_numpy(oracle.rounded(expected, out_type)).cuda()
+    for config in configs(call._replace(out_dtype=out_type)):
+        guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
+        run_forced(call._replace(out=guarded.out), config)
+        assert torch.equal(guarded.out.double(), wanted), (config.kernel, config.cluster, out_type)
+        guarded.assert_untouched_outside()

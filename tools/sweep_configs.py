@@ -6,18 +6,23 @@ For each shape it prints the planner's choice, the fastest candidate and the rat
 """
 
 import argparse
+import copy
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+import pytk
 import pytk._C as _C
 from pytk._bench import timer
 from pytk._bench.contest import rotated
 from pytk._bench.dense import E4M3, random_matrices
 from pytk._bench.grouped import uneven_sizes
+from pytk._bench.nvfp4 import Operand, nvfp4_bytes
 from pytk._ops.call import GemmCall
+from pytk._ops.nvfp4.gemm import gemm_call
 
 KINDS = {
     "e4m3": E4M3,
@@ -27,10 +32,25 @@ KINDS = {
     "bf16": torch.bfloat16,
     "int8": torch.int8,
 }
+NVFP4_KINDS = ("nvfp4", "nvfp4-both")
+
+
+def _nvfp4_calls(packs_x: bool, m: int, n: int, k: int) -> list[GemmCall]:
+    """A bf16 x meets prepacked weights, and a packed x meets the standard layout."""
+    x, w = Operand.random(m, k), Operand.random(n, k)
+    out = w.codes.new_empty(m, n, dtype=torch.bfloat16)
+    operands: tuple[Any, Any, Any, Any, Any] = (x.codes, w.codes, out, w.scale, x.scale)
+    if not packs_x:
+        operands = (x.values().bfloat16(), pytk.pack_nvfp4(w.codes, w.scale), out, None, None)
+    call = GemmCall(*gemm_call(*operands, w.global_scale, None, None, False, None))
+    count = min(200, timer.sets_to_rotate(call.x.nbytes + nvfp4_bytes(n * k)))
+    return [copy.deepcopy(call) for _ in range(count)]
 
 
 def calls_for(kind: str, m: int, n: int, k: int, groups: int = 0) -> list[GemmCall]:
     """One for each input set. With groups, m is their mean number of rows."""
+    if kind in NVFP4_KINDS:
+        return _nvfp4_calls(kind == "nvfp4-both", m, n, k)
     dtype, matrices = KINDS[kind], max(groups, 1)
     leading, offsets = (
         ((groups,), torch.tensor(uneven_sizes(groups, m)).cumsum(0).int().cuda()) if groups else ((), None)
@@ -75,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("kind", choices=[*KINDS, *NVFP4_KINDS])
     parser.add_argument(
         "shapes", nargs="+", help="M,N,K, or M,N,K,G for G uneven groups of M rows on average"
     )

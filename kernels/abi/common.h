@@ -12,7 +12,8 @@
 
 namespace pytk {
 
-enum class DType : int32_t { e4m3, e5m2, int8, fp16, bf16, fp32, int32, other };
+// uint8 and e2m1x2 both hold two NVFP4 codes.
+enum class DType : int32_t { e4m3, e5m2, uint8, e2m1x2, int8, fp16, bf16, fp32, int32, other };
 
 PYTK_SHARED constexpr int size_of(DType type) {
   return type <= DType::int8 ? 1 : type <= DType::bf16 ? 2 : 4;

@@ -19,11 +19,14 @@ PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
 
 enum class Accumulation : int32_t { direct, promoted, scaled };
 
+enum class Nvfp4Operands : int32_t { none, w, both };
+
 // The encodings of createpolicy's results for a whole access.
 enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
 
 struct GemmTraits {
-  DType x_type, w_type;
+  DType x_type, w_type;  // as wgmma gets them
+  Nvfp4Operands nvfp4;
   Accumulation accumulation;
   int tile_m, tile_n, tile_k, stages;
   bool swapped;       // w is wgmma's 64-row operand

@@ -29,6 +29,9 @@ struct QuantizeGlobals {
   int batches, rows, cols;
   Divisor patches_across, patches_per_batch;
   uint32_t* block_maxima;  // one for each block of the grid, where the whole tensor has one scale
+  // NVFP4's second level of scales: where quantising leaves it, and what dequantising applies.
+  float* global_scale;
+  Factors row_scale;
 };
 
 }  // namespace pytk

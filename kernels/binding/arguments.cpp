@@ -62,6 +62,13 @@ std::optional<DType> read_out_dtype(PyObject* object) {
   return type;
 }
 
+std::optional<PrepackedShape> read_packed_shape(PyObject* object) {
+  if (object == Py_None) return std::nullopt;
+  long long n, k;
+  if (!PyArg_ParseTuple(torch::own(PySequence_Tuple(object)).get(), "LL", &n, &k)) throw PythonError{};
+  return PrepackedShape{n, k};
+}
+
 }  // namespace
 
 GemmArguments GemmArguments::of(PyObject* tuple) {
@@ -74,24 +81,29 @@ GemmArguments GemmArguments::of(PyObject* tuple) {
 }
 
 bool GemmArguments::needs_dispatcher() const {
-  PyObject* const tensors[] = {x, w, out, x_scale, w_scale, bias, out_scale, offsets};
+  PyObject* const tensors[] = {x, w, out, x_scale, w_scale, bias, out_scale, offsets, x_blocks, w_blocks};
   return torch::needs_dispatcher(tensors);
 }
 
 GemmCall GemmArguments::read() const {
-  return {.fp8_only = fp8_only == Py_True,
-          .x = torch::read_tensor(x, "x"),
-          .w = torch::read_tensor(w, "w"),
+  const auto called = Function(PyLong_AsLong(function));
+  const ArgumentNames& names = names_of(called);
+  return {.function = called,
+          .x = torch::read_tensor(x, names.x),
+          .w = torch::read_tensor(w, names.w),
           .out = optional_tensor(out, "out"),
           .bias = optional_tensor(bias, "bias"),
           .offsets = optional_tensor(offsets, "offsets"),
           .x_scale = read_scale(x_scale, "x_scale"),
-          .w_scale = read_scale(w_scale, "w_scale"),
+          .w_scale = read_scale(w_scale, names.w_scale),
           .out_scale = read_scale(out_scale, "out_scale"),
           .out_dtype = read_out_dtype(out_dtype),
           .fast_accum = read_flag(fast_accum, "fast_accum"),
           .batch_invariant = read_flag(batch_invariant, "batch_invariant"),
-          .max_sms = read_max_sms(max_sms)};
+          .max_sms = read_max_sms(max_sms),
+          .x_blocks = optional_tensor(x_blocks, names.x_blocks),
+          .w_blocks = optional_tensor(w_blocks, names.w_blocks),
+          .prepacked = read_packed_shape(packed_shape)};
 }
 
 }  // namespace pytk

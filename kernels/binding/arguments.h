@@ -9,7 +9,8 @@ namespace pytk {
 // The tuple that pytk._ops.call.GemmCall names, in its order.
 struct GemmArguments {
   PyObject *x, *w, *out, *x_scale, *w_scale, *bias, *out_scale;
-  PyObject *out_dtype, *fast_accum, *batch_invariant, *max_sms, *fp8_only, *offsets;
+  PyObject *out_dtype, *fast_accum, *batch_invariant, *max_sms, *function, *offsets;
+  PyObject *x_blocks, *w_blocks, *packed_shape;
 
   static GemmArguments of(PyObject* tuple);
   bool needs_dispatcher() const;

@@ -20,6 +20,9 @@ constexpr double per_stage = 150;
 constexpr double per_promoted_col = 0.5;
 constexpr double per_scaled_col = 0.3;
 constexpr double per_swapped_scaled_col = 2;
+constexpr double per_decoded_row = 1.6;
+constexpr double per_decoded_col = 1.8;
+constexpr double decoding_latency = 150;
 constexpr double load_latency = 1500;
 constexpr double per_tile = 800;
 constexpr double per_output = 0.05;
@@ -49,8 +52,8 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const ClusterShape& cluster = config.cluster;
   const double rows = traits.swapped ? traits.tile_n : traits.tile_m,
                cols = traits.swapped ? traits.tile_m : traits.tile_n;
-  const double x_rows = cluster.n > 1 ? traits.tile_m : std::min(work.m, traits.tile_m),
-               w_rows = std::min(work.n, traits.tile_n);
+  const double x_rows = (cluster.n > 1 ? traits.tile_m : std::min(work.m, traits.tile_m)) * work.x_density(),
+               w_rows = std::min(work.n, traits.tile_n) * work.w_density();
   const double stage_slabs = traits.tile_k * size_of(traits.x_type) / slab_bytes;
   const double slabs = ceil_div(work.k_iters(traits), cluster.k) * stage_slabs;
 
@@ -62,14 +65,16 @@ double predict_microseconds(const Config& config, const Machine& machine) {
 
   const bool scaled = traits.accumulation == Accumulation::scaled,
              promoted = traits.accumulation != Accumulation::direct;
+  const bool decodes = traits.nvfp4 != Nvfp4Operands::none, decodes_x = traits.nvfp4 == Nvfp4Operands::both;
+  const double decoding = decodes * rows * per_decoded_row + decodes_x * cols * per_decoded_col;
   const double tensor = rows * cols / 32;
-  const double chain = std::max(2 * cols, cols + 64) + per_stage / stage_slabs +
+  const double chain = std::max(2 * cols, cols + 64) + per_stage / stage_slabs + decodes * decoding_latency +
                        cols * (promoted * per_promoted_col +
                                scaled * (per_scaled_col + traits.swapped * per_swapped_scaled_col));
-  const double slab =
-      soft_max(slab_hardness, {neighbours * tensor, neighbours * rows / 64 * (64 + cols) * per_read_row,
-                               neighbours * (x_rows + w_rows) * per_loaded_row, chain,
-                               load_latency / (traits.stages * stage_slabs)});
+  const double slab = soft_max(
+      slab_hardness, {neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * per_read_row,
+                      neighbours * decoding, neighbours * (x_rows + w_rows) * per_loaded_row, chain,
+                      load_latency / (traits.stages * stage_slabs)});
   const double finish = per_tile + rows * cols * (per_output + traits.swapped * per_swapped_output) +
                         (cluster.k > 1 ? per_split + cols * cluster.k * per_split_col : 0);
   const double sm_cycles = turns * slabs * slab + (turns - 1) * finish * exposed_finish;

@@ -32,8 +32,8 @@ Config plan(const Device& device, const Workload& work) {
   constexpr int slot_bits = 10;
   static Entry table[1 << slot_bits];
   uint64_t hash = device.ordinal;
-  for (int field :
-       {work.m, work.n, work.k, work.batches, int(work.x_type), int(work.accumulation), work.out_bytes}) {
+  for (int field : {work.m, work.n, work.k, work.batches, int(work.x_type), int(work.nvfp4),
+                    int(work.accumulation), work.out_bytes}) {
     hash = (hash ^ field) * 0x9e3779b97f4a7c15;
   }
   Entry& entry = table[hash >> (64 - slot_bits)];
@@ -62,8 +62,12 @@ const Kernel& builtin_kernel(const std::string& name) {
 }
 
 Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLayout& layout) {
-  return {.x_type = call.x.type,
-          .w_type = call.w.type,
+  const DType x_type = call.x_blocks ? DType::fp16 : call.x.type;
+  return {.x_type = x_type,
+          .w_type = call.w_blocks ? x_type : call.w.type,
+          .nvfp4 = call.x_blocks   ? Nvfp4Operands::both
+                   : call.w_blocks ? Nvfp4Operands::w
+                                   : Nvfp4Operands::none,
           .accumulation = problem.scales_along_k()                  ? Accumulation::scaled
                           : is_fp8(call.x.type) && !call.fast_accum ? Accumulation::promoted
                                                                     : Accumulation::direct,
@@ -92,10 +96,11 @@ void launch_gemm(const Device& device, CUstream stream, const GemmLayout& layout
                  const Config* forced) {
   const DeviceGuard guard(device);
   const Config config = forced ? *forced : plan(device, work);
-  const GemmGlobals globals = build_globals(layout, config);
   // A kernel that started early would sit on the SMs that max_sms is meant to leave free.
   const LaunchShape shape{config.blocks(), config.cluster.size(), work.max_sms == 0};
-  config.kernel->launch(device, stream, shape, &globals);
+  const auto launch = [&](const auto& globals) { config.kernel->launch(device, stream, shape, &globals); };
+  work.nvfp4 == Nvfp4Operands::none ? launch(build_globals(layout, config))
+                                    : launch(build_nvfp4_globals(layout, config));
 }
 
 }  // namespace pytk

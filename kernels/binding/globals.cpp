@@ -27,9 +27,8 @@ void describe_output(GemmGlobals& globals, const Workload& work, const GemmTrait
       traits.swapped ? encode_tensor_map(matrices, width, 16) : encode_tensor_map(matrices, 16, width);
 }
 
-}  // namespace
-
-GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
+// Everything but the inputs' maps.
+GemmGlobals describe_call(const GemmLayout& layout, const Config& config) {
   const Workload& work = config.work;
   const GemmTraits& traits = *config.kernel->info.gemm;
   const ClusterShape& cluster = config.cluster;
@@ -49,15 +48,77 @@ GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
       describe_input(layout.x, work.n <= traits.tile_n * cluster.n && layout.x.batches == work.batches);
   const int64_t rows_per_w = int64_t{work.m} * work.batches / layout.w.batches;
   globals.w = describe_input(layout.w, rows_per_w <= traits.tile_m * cluster.m / (work.groups ? 2 : 1));
-
-  const int slab_k = slab_bytes / size_of(traits.x_type),
-            x_rows = loaded_rows(traits.tile_m, work.m, cluster.n);
-  // A transposed w comes in square boxes whose rows run along K, so none can be left out.
-  const int w_rows = traits.w_transposed ? traits.tile_n : loaded_rows(traits.tile_n, work.n, cluster.m);
-  globals.x_map = encode_tensor_map(layout.x, x_rows / cluster.n, slab_k);
-  globals.w_map = encode_tensor_map(layout.w, (traits.w_transposed ? slab_k : w_rows) / cluster.m, slab_k);
-  globals.stage_bytes = (x_rows + w_rows) * traits.tile_k * size_of(traits.x_type);
   describe_output(globals, work, traits);
+  return globals;
+}
+
+void describe_dense_x(GemmGlobals& globals, const Matrices& x, const Config& config) {
+  const GemmTraits& traits = *config.kernel->info.gemm;
+  const int bytes = size_of(traits.x_type),
+            rows = loaded_rows(traits.tile_m, config.work.m, config.cluster.n);
+  globals.x_map = encode_tensor_map(x, rows / config.cluster.n, slab_bytes / bytes);
+  globals.stage_bytes += rows * traits.tile_k * bytes;
+}
+
+// Boxes have at most 256 columns, so wider ones are counted in words.
+CUtensorMap unswizzled_map(const Matrices& bytes, int box_rows, int box_bytes) {
+  const Matrices words{bytes.data,     DType::int32,           bytes.batches,       bytes.rows,
+                       bytes.cols / 4, bytes.batch_stride / 4, bytes.row_stride / 4};
+  return encode_tensor_map(words, box_rows, box_bytes / 4, false);
+}
+
+struct Nvfp4Maps {
+  CUtensorMap codes, scales;
+  TiledScales blocks;
+  int stage_bytes;
+};
+
+// The boxes that Nvfp4Tile::load asks for.
+Nvfp4Maps describe_nvfp4(const Matrices& codes, const BlockScales& scales, int rows, int tile_k) {
+  const int slabs = tile_k / nvfp4_slab;
+  Nvfp4Maps maps{.blocks = {scales.layout, scales.matrices.batches > 1}, .stage_bytes = rows * tile_k / 2};
+  if (scales.layout == Nvfp4Layout::prepacked) {
+    maps.codes = unswizzled_map(codes, rows / piece_rows, piece_code_bytes);
+    maps.scales = unswizzled_map(scales.matrices, rows / piece_rows, slabs * piece_scale_bytes);
+    maps.stage_bytes += rows * tile_k / nvfp4_block;
+    return maps;
+  }
+  const bool blocked = scales.layout == Nvfp4Layout::blocked;
+  maps.codes = encode_tensor_map(codes, rows, tile_k / 2);
+  maps.scales = blocked ? unswizzled_map(scales.matrices, slabs, atom_bytes)
+                        : encode_tensor_map(scales.matrices, rows, linear_scale_box);
+  maps.stage_bytes += blocked ? slabs * atom_bytes : rows * linear_scale_box;
+  return maps;
+}
+
+}  // namespace
+
+GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
+  const GemmTraits& traits = *config.kernel->info.gemm;
+  GemmGlobals globals = describe_call(layout, config);
+  describe_dense_x(globals, layout.x, config);
+  const int bytes = size_of(traits.w_type), slab_k = slab_bytes / bytes, sharers = config.cluster.m;
+  // A transposed w comes in square boxes whose rows run along K, so none can be left out.
+  const int w_rows = traits.w_transposed ? traits.tile_n : loaded_rows(traits.tile_n, config.work.n, sharers);
+  globals.w_map = encode_tensor_map(layout.w, (traits.w_transposed ? slab_k : w_rows) / sharers, slab_k);
+  globals.stage_bytes += w_rows * traits.tile_k * bytes;
+  return globals;
+}
+
+Nvfp4GemmGlobals build_nvfp4_globals(const GemmLayout& layout, const Config& config) {
+  const GemmTraits& traits = *config.kernel->info.gemm;
+  Nvfp4GemmGlobals globals{describe_call(layout, config)};
+  globals.k_blocks = config.work.k / nvfp4_block;
+  const Nvfp4Maps w = describe_nvfp4(layout.w, layout.w_blocks, traits.tile_n, traits.tile_k);
+  globals.w_map = w.codes, globals.w_scale_map = w.scales, globals.w_blocks = w.blocks,
+  globals.stage_bytes = w.stage_bytes;
+  if (traits.nvfp4 == Nvfp4Operands::w) {
+    describe_dense_x(globals, layout.x, config);
+  } else {
+    const Nvfp4Maps x = describe_nvfp4(layout.x, layout.x_blocks, traits.tile_m, traits.tile_k);
+    globals.x_map = x.codes, globals.x_scale_map = x.scales, globals.x_blocks = x.blocks,
+    globals.x_bytes = x.stage_bytes;
+  }
   return globals;
 }
 

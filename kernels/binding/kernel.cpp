@@ -76,6 +76,7 @@ void Kernel::launch(const Device& device, CUstream stream, const LaunchShape& sh
   prepare(device);
   LaunchConfig config(info, stream);
   config.gridDimX = shape.blocks;
+  if (shape.threads) config.blockDimX = shape.threads;
   if (shape.cluster_size > 1) config.set_cluster(shape.cluster_size);
   if (shape.overlaps_previous) config.allow_overlap();
   void* arguments[] = {const_cast<void*>(globals)};

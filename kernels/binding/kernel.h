@@ -13,6 +13,7 @@ struct LaunchShape {
   int blocks, cluster_size;
   // Only for kernels that call follow_previous_kernel() before they touch global memory.
   bool overlaps_previous;
+  int threads = 0;  // 0 for the kernel's own number
 };
 
 class Kernel {

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "nvfp4_problem.h"
+
 namespace pytk {
 namespace {
 
@@ -25,6 +27,7 @@ std::optional<RowStrides> fold_rows(const Tensor& tensor, int cut, int dims) {
 // How many of x's leading dimensions run as batches.
 int choose_cut(const GemmCall& call, const Problem& problem) {
   if (problem.batched) return 1;
+  if (call.x_blocks) return 0;
   const int dims = call.x.dims() - 1;
   for (int cut = 0; cut < dims; ++cut) {
     if (cut > 0 && call.x.sizes.product(cut, dims) < min_rows_per_batch) break;
@@ -54,6 +57,7 @@ class LayoutBuilder {
     layout_.x_groups = move_to_mainloop(layout_.x_scale, call_.x_scale.tensor, problem_.x_scale);
     layout_.w_groups = move_to_mainloop(layout_.w_scale, call_.w_scale.tensor, problem_.w_scale);
     place_groups();
+    if (call_.is_nvfp4()) place_block_scales();
     return std::move(layout_);
   }
 
@@ -62,18 +66,45 @@ class LayoutBuilder {
 
   Matrices input(const Tensor& tensor, int64_t batches, int64_t rows, std::optional<RowStrides> strides) {
     const RowStrides used = strides.value_or(RowStrides{});
-    const Matrices matrices{tensor.data, tensor.type, used.batch ? batches : 1, rows, problem_.k,
+    const Matrices matrices{tensor.data, tensor.type, used.batch ? batches : 1, rows, tensor.sizes[-1],
                             used.batch,  used.row};
     if (tensor.negated) {
       copy(tensor, lazily_negated);
     } else if (!strides) {
       copy(tensor, uneven_rows);
-    } else if (problem_.k > 1 && tensor.strides[-1] != 1) {
+    } else if (matrices.cols > 1 && tensor.strides[-1] != 1) {
       copy(tensor, "K is not its contiguous dimension");
-    } else if (!matrices.aligned()) {
+    } else if (!matrices.aligned(alignment(tensor))) {
       copy(tensor, "its rows do not all start on multiples of 16 bytes");
     }
     return matrices;
+  }
+
+  // The GEMV does without the copy engine. It loads a block's codes, or one scale, at a time if it must.
+  int alignment(const Tensor& tensor) const {
+    if (call_.function != Function::nvfp4_gemv) return 16;
+    return tensor.type == DType::e4m3 ? 1 : holds_codes(tensor.type) ? nvfp4_block / 2 : 16;
+  }
+
+  BlockScales block_scales(const Tensor& scales, Nvfp4Layout kind, int64_t rows) {
+    const int leading = scales.dims() - 1;
+    if (kind != Nvfp4Layout::blocked) {
+      return {input(scales, problem_.batches, scales.sizes.product(problem_.batched, leading),
+                    fold_rows(scales, problem_.batched, leading)),
+              kind};
+    }
+    const int64_t bytes = blocked_bytes(rows, problem_.k);
+    Tensor atoms = scales;
+    atoms.sizes = {atom_bytes}, atoms.strides = {scales.strides[-1]};
+    const RowStrides strides{!problem_.batched ? 0 : leading ? scales.strides[0] : bytes, atom_bytes};
+    return {input(atoms, problem_.batches, bytes / atom_bytes, strides), kind};
+  }
+
+  void place_block_scales() {
+    layout_.w_blocks = block_scales(call_.w_blocks, problem_.w_blocks, problem_.n);
+    layout_.x_blocks =
+        call_.x_blocks ? block_scales(call_.x_blocks, problem_.x_blocks, problem_.m) : BlockScales{};
+    layout_.x_scale.value = call_.x_blocks ? decoding_deficit * decoding_deficit : decoding_deficit;
   }
 
   void place_w() {
@@ -86,7 +117,7 @@ class LayoutBuilder {
                            (w.strides[-2] == 1 || problem_.n == 1) && transposed.aligned();
     layout_.w = layout_.w_transposed
                     ? transposed
-                    : input(w, problem_.w_matrices, problem_.n, RowStrides{batch_stride, w.strides[-2]});
+                    : input(w, problem_.w_matrices, w.sizes[-2], RowStrides{batch_stride, w.strides[-2]});
   }
 
   void place_out() {

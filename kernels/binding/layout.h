@@ -14,6 +14,12 @@ struct Copy {
   const char* reason;
 };
 
+// NVFP4's scales. Blocked ones are a matrix with an atom in each row.
+struct BlockScales {
+  Matrices matrices;
+  Nvfp4Layout layout;
+};
+
 struct GemmLayout {
   // Leading dimensions that do not fold into one stride run as batches, so these may differ from the
   // problem's.
@@ -24,6 +30,7 @@ struct GemmLayout {
   Factors x_scale, w_scale, bias, out_scale;
   GroupFactors x_groups, w_groups;
   Groups groups;
+  BlockScales x_blocks, w_blocks;
   // These must be repacked first. Until then the fields above are good only for planning.
   std::vector<Copy> copies;
 };

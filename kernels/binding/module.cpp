@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "dispatch.h"
+#include "gemv.h"
 #include "quantize.h"
 
 namespace py = pybind11;
@@ -67,7 +68,12 @@ py::object launch(const GemmArguments& arguments, const Config* forced) {
         torch::new_empty(arguments.x, checked.problem.out_sizes, checked.problem.out_type).release());
     layout.out.data = torch::read_tensor(out.ptr(), "out").data;
   }
-  launch_gemm(*checked.hopper, torch::current_stream(checked.hopper->ordinal), layout, work, forced);
+  const CUstream stream = torch::current_stream(checked.hopper->ordinal);
+  if (checked.call.function == Function::nvfp4_gemv) {
+    launch_gemv(*checked.hopper, stream, layout);
+  } else {
+    launch_gemm(*checked.hopper, stream, layout, work, forced);
+  }
   return out;
 }
 
@@ -85,7 +91,8 @@ py::object fp8_gemm(py::handle a, py::handle b, py::handle c) {
   if (!torch::is_tensor(c.ptr()))
     fail<TypeError>("out must be a torch.Tensor; got ", Py_TYPE(c.ptr())->tp_name);
   const py::none none;
-  return gemm(py::make_tuple(a, b, c, none, none, none, none, none, false, false, none, true, none));
+  return gemm(py::make_tuple(a, b, c, none, none, none, none, none, false, false, none,
+                             int(Function::fp8_gemm), none, none, none, none));
 }
 
 void translate(std::exception_ptr error) {
@@ -133,6 +140,17 @@ void bind_checked(py::module_& module) {
       .def_property_readonly("w_scale_extents", [](Self self) { return extents(self.problem.w_scale); })
       .def_property_readonly("bias_extents", [](Self self) { return extents(self.problem.bias); })
       .def_property_readonly("on_hopper", [](Self self) { return self.hopper != nullptr; })
+      .def_property_readonly("blocked_scales",
+                             [](Self self) {
+                               return py::make_tuple(self.problem.x_blocks == Nvfp4Layout::blocked,
+                                                     self.problem.w_blocks == Nvfp4Layout::blocked);
+                             })
+      .def("gemv_plan",
+           [](Self self) {
+             const GemvPlan plan =
+                 plan_gemv(lay_out(self.call, self.problem), self.hopper ? self.hopper->sms : 132);
+             return py::make_tuple(plan.kernel, plan.blocks, plan.threads);
+           })
       .def("copies", &CheckedGemm::copies)
       .def("configs", &CheckedGemm::configs, py::arg("modelled_sms") = 132)
       .def("tasks", [](Self self, const Config& config) {
@@ -184,6 +202,21 @@ void bind_quantize(py::module_& module) {
                const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
                const int device = tensors.wide.place.index;
                launch_dequantize(Device::at(device), torch::current_stream(device), tensors);
+             });
+  module.def("_quantize_nvfp4",
+             [=](py::handle wide, py::handle codes, py::handle scale, py::handle global, py::handle maxima) {
+               const QuantizeTensors tensors = read(wide, codes, scale, "");
+               const int device = tensors.wide.place.index;
+               launch_quantize_nvfp4(Device::at(device), torch::current_stream(device), tensors,
+                                     torch::read_tensor(global.ptr(), "global_scale"),
+                                     torch::read_tensor(maxima.ptr(), "maxima"));
+             });
+  module.def("_dequantize_nvfp4",
+             [=](py::handle wide, py::handle codes, py::handle scale, py::handle global) {
+               const QuantizeTensors tensors = read(wide, codes, scale, "");
+               const int device = tensors.wide.place.index;
+               launch_dequantize_nvfp4(Device::at(device), torch::current_stream(device), tensors,
+                                       torch::read_tensor(global.ptr(), "global_scale"));
              });
   module.def("_is_on_hopper", [](py::handle tensor, const char* name) {
     return hopper_of(torch::read_tensor(tensor.ptr(), name)) != nullptr;

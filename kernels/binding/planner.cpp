@@ -8,16 +8,20 @@
 namespace pytk {
 namespace {
 
+// 16 values take nine bytes in place of 32.
+constexpr double nvfp4_density = 9. / 32;
+
 bool serves(const GemmTraits& traits, const Workload& work) {
-  return traits.x_type == work.x_type && traits.w_type == work.w_type &&
+  return traits.nvfp4 == work.nvfp4 && traits.x_type == work.x_type && traits.w_type == work.w_type &&
          traits.accumulation == work.accumulation && traits.w_transposed == work.w_transposed &&
          (traits.swapped || !work.w_group_scales);
 }
 
 std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {
   std::vector<ClusterShape> shapes{{}};
-  if (work.m > traits.tile_m) shapes.push_back({.m = 2});
-  if (work.n > traits.tile_n) shapes.push_back({.n = 2});
+  // A pair shares only operands that need no decoding.
+  if (work.m > traits.tile_m && work.nvfp4 == Nvfp4Operands::none) shapes.push_back({.m = 2});
+  if (work.n > traits.tile_n && work.nvfp4 != Nvfp4Operands::both) shapes.push_back({.n = 2});
   const int most = work.may_split_k ? std::min(max_cluster_size, work.k_iters(traits)) : 1;
   for (int split = 2; split <= most; ++split) shapes.push_back({.k = split});
   return shapes;
@@ -47,8 +51,11 @@ Machine Machine::modelled(int sms) {
   return machine;
 }
 
+double Workload::x_density() const { return nvfp4 == Nvfp4Operands::both ? nvfp4_density : 1; }
+double Workload::w_density() const { return nvfp4 == Nvfp4Operands::none ? 1 : nvfp4_density; }
+
 double Workload::input_bytes() const {
-  return (double(m) + double(n) * std::clamp(groups, 1, m)) * batches * k * size_of(x_type);
+  return (m * x_density() + n * w_density() * std::clamp(groups, 1, m)) * batches * k * size_of(x_type);
 }
 
 int Workload::most_patches(const GemmTraits& traits, const ClusterShape& cluster) const {

@@ -21,7 +21,8 @@ struct Machine {
 
 // Everything that the choice of kernel depends on.
 struct Workload {
-  DType x_type, w_type;
+  DType x_type, w_type;  // as wgmma gets them
+  Nvfp4Operands nvfp4;
   Accumulation accumulation;
   int out_bytes;
   int batches, m, n, k;
@@ -32,6 +33,9 @@ struct Workload {
 
   bool operator==(const Workload&) const = default;
   int k_iters(const GemmTraits& traits) const { return ceil_div(k, traits.tile_k); }
+  // What a row takes in memory, as a share of what it takes as wgmma's operand.
+  double x_density() const;
+  double w_density() const;
   double input_bytes() const;
 
   // Cluster-sized pieces of work. A grouped GEMM's offsets are unknown here, so it has a bound and a guess.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "errors.h"
+#include "nvfp4_problem.h"
 #include "overlap.h"
 
 namespace pytk {
@@ -13,7 +14,7 @@ void check_input_types(const GemmCall& call) {
     if (is_fp8(input->type)) continue;
     const bool gemm_takes_it =
         input->type == DType::fp16 || input->type == DType::bf16 || input->type == DType::int8;
-    if (call.fp8_only) {
+    if (call.function == Function::fp8_gemm) {
       fail<TypeError>(input->name, " must be torch.float8_e4m3fn or torch.float8_e5m2; got ",
                       input->type_str(), gemm_takes_it ? ", which pytk.gemm takes" : "");
     }
@@ -30,10 +31,10 @@ void check_input_types(const GemmCall& call) {
 
 void check_places(const GemmCall& call) {
   for (const Tensor* other : {&call.w, &call.out, &call.bias, &call.offsets, &call.x_scale.tensor,
-                              &call.w_scale.tensor, &call.out_scale.tensor}) {
+                              &call.w_scale.tensor, &call.out_scale.tensor, &call.x_blocks, &call.w_blocks}) {
     if (*other && other->place != call.x.place) {
-      fail<ValueError>(other->name, " is on ", other->place.str(), "; it must be on x's device, ",
-                       call.x.place.str());
+      fail<ValueError>(other->name, " is on ", other->place.str(), "; it must be on ", call.x.name,
+                       "'s device, ", call.x.place.str());
     }
   }
 }
@@ -64,11 +65,15 @@ void read_sizes(const GemmCall& call, Problem& problem) {
                      " (shape ", w.sizes.str(), "); w must be [N, K]",
                      x.sizes[-1] == w.sizes[-2] ? ": pass w.mT" : "");
   }
+  problem.n = w.sizes[-2];
+  problem.k = x.sizes[-1];
+}
+
+void count_rows(const GemmCall& call, Problem& problem) {
+  const Tensor &x = call.x, &w = call.w;
   problem.batches = problem.batched ? w.sizes[0] : 1;
   problem.w_matrices = w.dims() == 3 ? w.sizes[0] : 1;
   problem.m = x.sizes.product(problem.batched, x.dims() - 1);
-  problem.n = w.sizes[-2];
-  problem.k = x.sizes[-1];
   problem.out_sizes = x.sizes;
   problem.out_sizes.at[x.dims() - 1] = problem.n;
 
@@ -76,9 +81,10 @@ void read_sizes(const GemmCall& call, Problem& problem) {
   const Dims tiles{
       problem.batches,
       ceil_div<int64_t>(std::min(problem.m, max_extent), 16) + (call.offsets ? problem.w_matrices + 1 : 0),
-      ceil_div<int64_t>(std::min(problem.n, max_extent), 32)};
+      ceil_div<int64_t>(std::min(problem.n, max_extent),
+                        call.function == Function::nvfp4_gemv ? gemv_rows : 32)};
   if (std::max({problem.m, problem.n, problem.k, tiles.product(0, 3)}) > max_extent) {
-    fail<ValueError>("x of shape ", x.sizes.str(), " and w of shape ", w.sizes.str(),
+    fail<ValueError>(x.name, " of shape ", x.sizes.str(), " and ", w.name, " of shape ", w.sizes.str(),
                      " are too large: M, N, K and ",
                      "the number of 16 x 32 output tiles must each be at most ", max_extent);
   }
@@ -105,10 +111,17 @@ void read_scales(const GemmCall& call, Problem& problem) {
                         problem.m,
                         problem.k,
                         problem.batched ? nullptr : &leading};
-  ScaledOperand w{"N",    call.w.dims() == 3, bool(call.offsets), problem.w_matrices, problem.n, problem.k,
+  ScaledOperand w{call.function == Function::nvfp4_gemv ? "M" : "N",
+                  call.w.dims() == 3,
+                  bool(call.offsets),
+                  problem.w_matrices,
+                  problem.n,
+                  problem.k,
                   nullptr};
-  if (call.x_scale.tensor) problem.x_scale = read_scale_shape(call.x_scale.tensor, x);
-  if (call.w_scale.tensor) problem.w_scale = read_scale_shape(call.w_scale.tensor, w);
+  if (call.x_scale.tensor) problem.x_scale = read_scale_shape(call.x_scale.tensor, x, ScaleOf::x);
+  if (call.w_scale.tensor)
+    problem.w_scale =
+        read_scale_shape(call.w_scale.tensor, w, call.is_nvfp4() ? ScaleOf::rows_of_w : ScaleOf::w);
   w.grouped = false;  // one bias may serve every group
   if (call.bias) problem.bias = read_bias_shape(call.bias, w);
   if (call.out_scale.tensor && call.out_scale.tensor.numel() != 1) {
@@ -148,24 +161,34 @@ DType choose_out_type(const GemmCall& call) {
 
 }  // namespace
 
+const ArgumentNames& names_of(Function function) {
+  static constexpr ArgumentNames dense{"x", "w", "w_scale"},
+      nvfp4{"x", "w", "global_scale", "x_scale", "w_scale"},
+      gemv{"b", "a", "global_scale", "b_scale", "a_scale"};
+  return function == Function::nvfp4_gemv ? gemv : function == Function::nvfp4_gemm ? nvfp4 : dense;
+}
+
 DType default_out_type(DType input, bool adjusted) {
   if (input == DType::int8 && !adjusted) return DType::int32;
-  return input == DType::fp16 ? input : DType::bf16;
+  return input == DType::fp16 || holds_codes(input) ? DType::fp16 : DType::bf16;
 }
 
 Problem check_gemm(const GemmCall& call) {
   Problem problem;
-  check_input_types(call);
+  call.is_nvfp4() ? check_nvfp4_types(call) : check_input_types(call);
   check_places(call);
-  read_sizes(call, problem);
+  call.is_nvfp4() ? read_nvfp4_sizes(call, problem) : read_sizes(call, problem);
+  count_rows(call, problem);
+  if (call.is_nvfp4()) read_block_scales(call, problem);
   read_scales(call, problem);
   problem.out_type = choose_out_type(call);
   if (call.out) {
     if (call.out.sizes != problem.out_sizes) {
       fail<ValueError>("out must have shape ", problem.out_sizes.str(), "; got ", call.out.sizes.str());
     }
-    check_no_overlap(call.out, {&call.x, &call.w, &call.bias, &call.offsets, &call.x_scale.tensor,
-                                &call.w_scale.tensor, &call.out_scale.tensor});
+    check_no_overlap(call.out,
+                     {&call.x, &call.w, &call.bias, &call.offsets, &call.x_scale.tensor, &call.w_scale.tensor,
+                      &call.out_scale.tensor, &call.x_blocks, &call.w_blocks});
   }
   return problem;
 }

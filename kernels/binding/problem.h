@@ -1,6 +1,7 @@
 // A GEMM call, and what it means once checked. Every device's path starts from these checks.
 #pragma once
 
+#include "../abi/nvfp4.h"
 #include "scale.h"
 
 namespace pytk {
@@ -8,13 +9,31 @@ namespace pytk {
 // int8 products reach 128 * 128, so a longer sum could pass int32's largest value.
 inline constexpr int64_t max_int8_k = 131071;
 
+// The public call that was made, numbered as in pytk/_ops/call.py.
+enum class Function { gemm, fp8_gemm, nvfp4_gemm, nvfp4_gemv };
+
+// What that call names a GemmCall's fields.
+struct ArgumentNames {
+  const char *x, *w, *w_scale, *x_blocks, *w_blocks;
+};
+const ArgumentNames& names_of(Function function);
+
+struct PrepackedShape {
+  int64_t n, k;
+};
+
 struct GemmCall {
-  bool fp8_only;
+  Function function;
   Tensor x, w, out, bias, offsets;
   Scale x_scale, w_scale, out_scale;
   std::optional<DType> out_dtype;
   bool fast_accum, batch_invariant;
   int max_sms;  // 0 for all
+  // NVFP4's scales for each 16 values. Its global scale is w_scale.
+  Tensor x_blocks, w_blocks;
+  std::optional<PrepackedShape> prepacked;
+
+  bool is_nvfp4() const { return function == Function::nvfp4_gemm || function == Function::nvfp4_gemv; }
 };
 
 struct Problem {
@@ -24,6 +43,7 @@ struct Problem {
   DType out_type;
   Dims out_sizes;
   ScaleShape x_scale, w_scale, bias;
+  Nvfp4Layout x_blocks{}, w_blocks{};
 
   bool scales_along_k() const { return x_scale.along_k() || w_scale.along_k(); }
   bool empty() const { return w_matrices == 0 || m == 0 || n == 0; }

@@ -47,6 +47,13 @@ class QuantizeLaunch {
         .launch(device_, stream_, {int(blocks), 1, true}, &globals);
   }
 
+  void run_after_finding_maxima(const std::string& kernel, const Tensor& block_maxima) {
+    globals.block_maxima = reinterpret_cast<uint32_t*>(block_maxima.data);
+    const int64_t blocks = std::min(patches(patch_rows, patch_cols), block_maxima.numel());
+    run("find_maxima", blocks);
+    run(kernel, blocks);
+  }
+
   QuantizeGlobals globals;
 
  private:
@@ -73,16 +80,30 @@ void launch_quantize(const Device& device, CUstream stream, const QuantizeTensor
     for (int smaller : {512, 256, 128, 32}) team = cols <= smaller * per_thread ? smaller : team;
     launch.run(text("quantize_rows_", team), launch.patches(team == 32 ? 8 : 1, cols));
   } else {
-    launch.globals.block_maxima = reinterpret_cast<uint32_t*>(block_maxima.data);
-    const int64_t blocks = std::min(launch.patches(patch_rows, patch_cols), block_maxima.numel());
-    launch.run("find_maxima", blocks);
-    launch.run("quantize_tensor", blocks);
+    launch.run_after_finding_maxima("quantize_tensor", block_maxima);
   }
 }
 
 void launch_dequantize(const Device& device, CUstream stream, const QuantizeTensors& tensors) {
   QuantizeLaunch launch(device, stream, tensors);
   launch.run("dequantize", launch.patches(patch_rows, patch_cols));
+}
+
+void launch_quantize_nvfp4(const Device& device, CUstream stream, const QuantizeTensors& tensors,
+                           const Tensor& global_scale, const Tensor& block_maxima) {
+  QuantizeLaunch launch(device, stream, tensors);
+  launch.globals.global_scale = reinterpret_cast<float*>(global_scale.data);
+  launch.run_after_finding_maxima("quantize_nvfp4", block_maxima);
+}
+
+void launch_dequantize_nvfp4(const Device& device, CUstream stream, const QuantizeTensors& tensors,
+                             const Tensor& global_scale) {
+  QuantizeLaunch launch(device, stream, tensors);
+  launch.globals.row_scale = {.data = global_scale.data,
+                              .batch_stride = global_scale.strides[0],
+                              .row_stride = global_scale.strides[1],
+                              .type = global_scale.type};
+  launch.run("dequantize_nvfp4", launch.patches(patch_rows, patch_cols));
 }
 
 }  // namespace pytk

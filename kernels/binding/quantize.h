@@ -20,4 +20,13 @@ void launch_quantize(const Device& device, CUstream stream, const QuantizeTensor
 
 void launch_dequantize(const Device& device, CUstream stream, const QuantizeTensors& tensors);
 
+// `narrow` holds two codes in each byte, in rows that start on multiples of four bytes. `scale` has a column
+// for each 16 of `wide`.
+void launch_quantize_nvfp4(const Device& device, CUstream stream, const QuantizeTensors& tensors,
+                           const Tensor& global_scale, const Tensor& block_maxima);
+
+// `global_scale` is [batches, rows].
+void launch_dequantize_nvfp4(const Device& device, CUstream stream, const QuantizeTensors& tensors,
+                             const Tensor& global_scale);
+
 }  // namespace pytk

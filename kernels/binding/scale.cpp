@@ -1,5 +1,6 @@
 #include "scale.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "errors.h"
@@ -105,10 +106,11 @@ const char* kind_name(ScaleShape::Kind kind) {
   return names[kind];
 }
 
-ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand) {
+ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand, ScaleOf whose) {
   if (scale.numel() == 1) return {};
-  const bool of_x = operand.rows_letter[0] == 'M';
-  return match(scale, operand, of_x ? std::span<const Form>(x_forms) : w_forms, "one element");
+  std::span<const Form> forms = whose == ScaleOf::x ? std::span<const Form>(x_forms) : w_forms;
+  if (whose == ScaleOf::rows_of_w) forms = {forms.begin(), std::ranges::find(forms, group, &Form::kind)};
+  return match(scale, operand, forms, "one element");
 }
 
 ScaleShape read_bias_shape(const Tensor& bias, const ScaledOperand& w) {

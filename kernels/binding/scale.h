@@ -30,7 +30,9 @@ struct ScaleShape {
   bool along_k() const { return kind == group || kind == block; }
 };
 
-ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand);
+enum class ScaleOf { x, w, rows_of_w };
+
+ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand, ScaleOf whose);
 ScaleShape read_bias_shape(const Tensor& bias, const ScaledOperand& w);
 
 const char* kind_name(ScaleShape::Kind kind);

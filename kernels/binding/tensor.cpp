@@ -28,8 +28,9 @@ std::string Place::str() const {
 }
 
 const char* torch_name(DType type) {
-  constexpr const char* names[] = {"float8_e4m3fn", "float8_e5m2", "int8", "float16",
-                                   "bfloat16",      "float32",     "int32"};
+  constexpr const char* names[] = {"float8_e4m3fn",    "float8_e5m2", "uint8",
+                                   "float4_e2m1fn_x2", "int8",        "float16",
+                                   "bfloat16",         "float32",     "int32"};
   return names[int(type)];
 }
 

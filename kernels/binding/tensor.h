@@ -62,6 +62,7 @@ struct Tensor {
 const char* torch_name(DType type);
 
 inline bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
+inline bool holds_codes(DType type) { return type == DType::uint8 || type == DType::e2m1x2; }
 inline bool is_wide_float(DType type) {
   return type == DType::fp16 || type == DType::bf16 || type == DType::fp32;
 }

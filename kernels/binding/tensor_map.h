@@ -12,13 +12,13 @@ struct Matrices {
   int64_t batches, rows, cols;
   int64_t batch_stride, row_stride;
 
-  // Whether the copy engine can address them: every row starts on a multiple of 16 bytes.
-  bool aligned() const;
+  // Whether every row starts on a multiple of this many bytes. The copy engine needs 16.
+  bool aligned(int alignment = 16) const;
   bool operator==(const Matrices&) const = default;
 };
 
 // A map with the exact sizes and strides, so that boxes over an edge load zeros and store nothing.
-// The box is swizzled over its own width, which is 16, 32, 64 or 128 bytes.
-CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_cols);
+// A swizzled box is swizzled over its own width, which is 16, 32, 64 or 128 bytes.
+CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_cols, bool swizzled = true);
 
 }  // namespace pytk

@@ -71,12 +71,15 @@ int64_t integer(PyObject* new_reference) {
 }
 
 DType from_dlpack(DLDataType type) {
+  if (type.code == kDLFloat4_e2m1fn && type.lanes == 2) return DType::e2m1x2;
   if (type.lanes != 1) return DType::other;
   switch (type.code * 256 + type.bits) {
     case kDLFloat8_e4m3fn * 256 + 8:
       return DType::e4m3;
     case kDLFloat8_e5m2 * 256 + 8:
       return DType::e5m2;
+    case kDLUInt * 256 + 8:
+      return DType::uint8;
     case kDLInt * 256 + 8:
       return DType::int8;
     case kDLFloat * 256 + 16:

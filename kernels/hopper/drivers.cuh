@@ -31,7 +31,7 @@ struct KittensDriver {
 
 template <int Stages>
 struct Ring {
-  int stage, phase;
+  int stage = 0, phase = 0;
   PYTK_DEVICE void advance() {
     if (++stage == Stages) stage = 0, phase ^= 1;
   }

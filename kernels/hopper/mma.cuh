@@ -10,6 +10,10 @@ namespace pytk {
 template <DType A, DType B, int Cols>
 struct wgmma;
 
+// d += a * b^T for 16-bit types, with a's 64 x 16 in four registers of each thread.
+template <DType Type, int Cols>
+struct wgmma_from_registers;
+
 }  // namespace pytk
 
 #include <pytk_wgmma.cuh>
@@ -61,12 +65,18 @@ PYTK_DEVICE void multiply_slab(Fragment<T, Cols>& d, OperandA a, OperandB b, boo
   }
 }
 
-// Runs the wgmma that `issue` starts on these fragments, and waits for them.
-template <class Fragments, class Issue>
-PYTK_DEVICE void run_wgmma(Fragments* fragments, int count, Issue issue) {
+// Comes between ordinary writes to these fragments and a wgmma that uses them.
+template <class Fragments>
+PYTK_DEVICE void fence_wgmma(Fragments* fragments, int count) {
 #pragma unroll
   for (int i = 0; i < count; ++i) fragments[i].pin();
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Runs the wgmma that `issue` starts on these fragments, and waits for them.
+template <class Fragments, class Issue>
+PYTK_DEVICE void run_wgmma(Fragments* fragments, int count, Issue issue) {
+  fence_wgmma(fragments, count);
   issue();
   kittens::warpgroup::mma_commit_group();
   kittens::warpgroup::mma_async_wait();

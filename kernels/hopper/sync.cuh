@@ -40,7 +40,7 @@ PYTK_DEVICE bool elect_one() {
   return elected;
 }
 
-// Orders this thread's ordinary shared-memory accesses before the copy engine's.
+// Orders this thread's ordinary shared-memory accesses before the copy engine's and wgmma's.
 PYTK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A kernel may start while the one before it in the stream still runs. No global memory may be read or

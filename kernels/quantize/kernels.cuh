@@ -79,11 +79,17 @@ PYTK_DEVICE Place place_in_patch(const QuantizeGlobals& g, int patch) {
 }
 
 // 256 threads take a patch. Four threads take each group of 128, and a warp takes two rows.
-template <class T>
-PYTK_DEVICE auto load_patch(const QuantizeGlobals& g, const StridedMatrices& from, int patch) {
+using PatchSpots = Spots<0, 4 * piece_cols>;
+
+PYTK_DEVICE Place first_in_patch(const QuantizeGlobals& g, int patch) {
   Place first = place_in_patch<patch_rows, patch_cols, 16>(g, patch);
   first.col += threadIdx.x % 16 / 4 * (scale_group - 4 * piece_cols);
-  return Pieces<T, Spots<0, 4 * piece_cols>>(g, from, first);
+  return first;
+}
+
+template <class T>
+PYTK_DEVICE auto load_patch(const QuantizeGlobals& g, const StridedMatrices& from, int patch) {
+  return Pieces<T, PatchSpots>(g, from, first_in_patch(g, patch));
 }
 
 PYTK_DEVICE unsigned patch_count(const QuantizeGlobals& g) { return g.batches * g.patches_per_batch.value; }
@@ -153,14 +159,18 @@ __global__ __launch_bounds__(256) void find_maxima(const __grid_constant__ Quant
   if (threadIdx.x == 0) g.block_maxima[blockIdx.x] = largest;
 }
 
+PYTK_DEVICE uint32_t largest_of_tensor(const QuantizeGlobals& g) {
+  uint32_t largest = 0;
+  for (unsigned block = threadIdx.x; block < gridDim.x; block += 256)
+    largest = max(largest, g.block_maxima[block]);
+  return team_max<256>(largest);
+}
+
 // It follows find_maxima on the same grid, and runs backwards to meet what that left in L2.
 template <class T>
 __global__ __launch_bounds__(256) void quantize_tensor(const __grid_constant__ QuantizeGlobals g) {
   follow_previous_kernel();
-  uint32_t largest = 0;
-  for (unsigned block = threadIdx.x; block < gridDim.x; block += 256)
-    largest = max(largest, g.block_maxima[block]);
-  quantize_with(g, team_max<256>(largest), {}, blockIdx.x == 0 && threadIdx.x == 0, [&](auto& quantizer) {
+  quantize_with(g, largest_of_tensor(g), {}, blockIdx.x == 0 && threadIdx.x == 0, [&](auto& quantizer) {
     for (unsigned done = blockIdx.x; done < patch_count(g); done += gridDim.x) {
       load_patch<T>(g, g.wide, patch_count(g) - 1 - done).store(g, quantizer);
     }
@@ -185,16 +195,8 @@ __global__ __launch_bounds__(256) void dequantize(const __grid_constant__ Quanti
   Piece<T> wide[pieces_per_thread];
 #pragma unroll
   for (int i = 0; i < pieces_per_thread; ++i) {
-    const auto value = [&](int j) {
-      return __fmul_rn(decode(pieces.at[i].element(j), g.narrow.type), scale);
-    };
-#pragma unroll
-    for (int j = 0; j < piece_cols / Piece<T>::per_word; ++j) {
-      constexpr DType half_type = std::is_same_v<T, half> ? DType::fp16 : DType::bf16;
-      wide[i].words[j] =
-          sizeof(T) == 4 ? __float_as_uint(value(j))
-                         : pack_pair<half_type>(value(2 * j % piece_cols), value((2 * j + 1) % piece_cols));
-    }
+    wide[i] = rounded_piece<T>(
+        [&](int j) { return __fmul_rn(decode(pieces.at[i].element(j), g.narrow.type), scale); });
   }
   pieces.spots.store(wide, g, g.wide);
 }

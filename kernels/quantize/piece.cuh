@@ -64,6 +64,22 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Piece {
   }
 };
 
+// The piece whose element j is value(j), rounded to nearest.
+template <class T, class Value>
+PYTK_DEVICE Piece<T> rounded_piece(Value value) {
+  Piece<T> piece;
+#pragma unroll
+  for (int j = 0; j < piece_cols / Piece<T>::per_word; ++j) {
+    if constexpr (sizeof(T) == 4) {
+      piece.words[j] = __float_as_uint(value(j));
+    } else {
+      constexpr DType type = std::is_same_v<T, half> ? DType::fp16 : DType::bf16;
+      piece.words[j] = pack_pair<type>(value(2 * j), value(2 * j + 1));
+    }
+  }
+  return piece;
+}
+
 // Where a thread's pieces lie: `RowStep` rows and `ColStep` columns apart.
 template <int RowStep, int ColStep>
 struct Spots {

@@ -20,6 +20,18 @@ def deep_gemm() -> Any:
     return module
 
 
+@functools.cache
+def humming() -> Any:
+    """Humming's layer module, or None."""
+    try:
+        return importlib.import_module("humming.layer")
+    except ImportError:
+        print(
+            "Humming is not installed, so bf16 competes in its place: pip install '.[peers]'", file=sys.stderr
+        )
+        return None
+
+
 def rows_side_by_side(scale: torch.Tensor) -> torch.Tensor:
     """`[..., rows, groups]` scales as the peers want them: column-major, columns 16 bytes apart."""
     rows = scale.shape[-2]

@@ -8,6 +8,7 @@ from pytk._bench.block import block_scaled, quantizer
 from pytk._bench.contest import Suite
 from pytk._bench.dense import fp8, half, int8
 from pytk._bench.grouped import grouped
+from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 
 SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
 LARGE = [
@@ -32,6 +33,8 @@ OTHER_ROUTERS = [(m, n, k) for n, k in ((128, 4096), (384, 6144)) for m in (8, 2
 GROUPED = [
     (g, mean, n, k) for g in (8, 32) for n, k in ((4096, 7168), (7168, 2048)) for mean in (16, 128, 2048)
 ]
+NVFP4 = [(7168, 16384), (4096, 7168), (7168, 2048)]
+GEMV = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
 # Each power of two, and the M just past it, where a tile's edge costs most.
 SWEEP = [
     (m, 4096, 4096)
@@ -83,6 +86,21 @@ SUITES = [
         )
         for name in ("row", "group", "block", "tensor")
     ),
+    Suite("gemv", "NVFP4 matrices and vectors, standard layout", GEMV, gemv, axes="M,K,L"),
+    Suite("nvfp4-both", "x and w in NVFP4, standard layout", [(128, *nk) for nk in NVFP4], both_packed),
+    Suite(
+        "nvfp4-decode",
+        "bf16 x, prepacked NVFP4 w",
+        [(m, *nk) for m in (1, 16, 128) for nk in NVFP4],
+        partial(weights_only, against_humming=True),
+    ),
+    Suite(
+        "nvfp4-standard",
+        "bf16 x, NVFP4 w in the standard layout",
+        [(16, *nk) for nk in NVFP4],
+        partial(weights_only, against_humming=True, prepacked=False),
+    ),
+    Suite("nvfp4-large", "bf16 x, prepacked NVFP4 w", [(4096, *nk) for nk in NVFP4], weights_only),
     Suite("sweep", "FP8, tensor scales, promoted, N = K = 4096", SWEEP, fp8),
 ]
 

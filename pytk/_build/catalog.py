@@ -5,6 +5,7 @@ input types, its main loop and a shape.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,19 @@ _FEW = [T128x256, T128x64, S16x64_TWICE]
 _FEW_SCALED = [T128x256, S32x64_TWICE]
 _TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
 
+# NVFP4 weights are always wgmma's 64-row operand. A slab is 64 of K, and takes 36 bytes of each row of w.
+_nvfp4 = partial(Shape, swapped=True, slots=1)
+_NVFP4_WEIGHTS = [
+    _nvfp4(256, 128, stages=5, slots=2),
+    _nvfp4(192, 128, stages=6, slots=2),
+    _nvfp4(128, 128, stages=5, slabs=2),
+    _nvfp4(64, 128, stages=6, blocks_per_sm=2),
+    _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
+    _nvfp4(16, 128, stages=3, slabs=4, blocks_per_sm=2),
+    _nvfp4(16, 64, stages=5, slabs=4, blocks_per_sm=2),
+]
+_NVFP4_PAIRS = [_nvfp4(128, 128, stages=4, slabs=2), _nvfp4(32, 128, stages=4, slabs=4)]
+
 
 @dataclass(frozen=True)
 class GemmKernel:
@@ -80,21 +94,31 @@ class GemmKernel:
         return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
 
     def _driver(self) -> str:
-        if self.shape.tile_m * self.shape.tile_n < 128 * 64:
+        if self.shape.tile_m * self.shape.tile_n < 128 * 64 and self.x_type != "nvfp4":
             return "KittensDriver<gemm>"
         # Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled.
-        return f"OverlapDriver<gemm, {1 if self.mainloop == 'direct' else 4 // self.shape.slabs}>"
+        return (
+            f"OverlapDriver<gemm, {1 if self.mainloop in ('direct', 'decoded') else 4 // self.shape.slabs}>"
+        )
+
+    def _types_and_inputs(self) -> tuple[str, str, str]:
+        if self.x_type == "nvfp4":
+            return "fp16", "fp16", f"Nvfp4PairInputs<tile, {self.shape.stages}>"
+        if self.w_type == "nvfp4":
+            return self.x_type, self.x_type, "Nvfp4WeightInputs<tile>"
+        return self.x_type, self.w_type, "DenseInputs<tile>"
 
     def source(self) -> str:
         shape = self.shape
+        x_type, w_type, inputs = self._types_and_inputs()
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
         flags = f"{shape.swapped}, {self.w_transposed}".lower()
         mainloop = f"{self.mainloop.title()}Mainloop<tile{f', {shape.stages}' * (self.mainloop == 'scaled')}>"
         return f"""
 namespace {self.name} {{
-using tile = Tile<DType::{self.x_type}, DType::{self.w_type}, {sizes}, {flags}>;
+using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
 using epilogue = TileStoreEpilogue<tile, {shape.slots}>;
-struct gemm : gemm_template<tile, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
+struct gemm : gemm_template<tile, {inputs}, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
 const bool added = add_gemm<gemm, {self._driver()}>("{self.name}");
 }}
 """
@@ -116,6 +140,9 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
         files[half] = kernels(half, half, "direct", _DIRECT) + kernels(
             half, half, "direct", _TRANSPOSED, True
         )
+    files["nvfp4"] = kernels("nvfp4", "nvfp4", "decoded", _NVFP4_PAIRS)
+    for half in ("fp16", "bf16"):
+        files["nvfp4"] += kernels(half, "nvfp4", "decoded", _NVFP4_WEIGHTS)
     for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
         files[f"{x}_{w}"] = (
             kernels(x, w, "direct", _FEW)
@@ -130,6 +157,7 @@ def _quantize_source() -> str:
         name: (f"{name}<T>", 256)
         for name in ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
     }
+    kernels |= {name: (f"{name}<T>", 256) for name in ("quantize_nvfp4", "dequantize_nvfp4")}
     kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
     for team, threads in ((32, 256), (128, 128), (256, 256), (512, 512), (1024, 1024)):
         kernels[f"quantize_rows_{team}"] = (f"quantize_rows<T, {team}, {threads}>", threads)
@@ -139,7 +167,21 @@ def _quantize_source() -> str:
         for name, (template, threads) in kernels.items()
         if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
-    return _head("quantize/kernels.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
+    return _head("quantize/nvfp4.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
+
+
+def _gemv_source() -> str:
+    vectors = {
+        "nvfp4": "DType::fp16, true",
+        "float16": "DType::fp16, false",
+        "bfloat16": "DType::bf16, false",
+    }
+    added = [
+        f'    add_kernel<gemv<{arguments}, {blocks}>>("gemv_{vector}_by_{16 * blocks}", 32 * gemv_warps),\n'
+        for vector, arguments in vectors.items()
+        for blocks in (1, 2)
+    ]
+    return _head("gemv.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
 
 
 def _head(header: str) -> str:
@@ -152,4 +194,4 @@ def builtin_sources() -> dict[str, str]:
         f"gemm_{name}": _head("gemm.cuh") + "".join(kernel.source() for kernel in kernels)
         for name, kernels in _gemm_sources().items()
     }
-    return sources | {"quantize": _quantize_source()}
+    return sources | {"quantize": _quantize_source(), "gemv": _gemv_source()}

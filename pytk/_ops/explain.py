@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pytk._C as _C
-from pytk._ops.call import GemmCall
+from pytk._ops.call import FP8_GEMM, GEMM, NVFP4_GEMV, GemmCall
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
+from pytk._ops.nvfp4.gemm import gemm_call, gemv_call, nvfp4_gemm, nvfp4_gemv
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """How a call runs. The fields after `copies` are None where it launches no pytk kernel."""
+    """How a call runs. The fields after `copies` are None where they do not apply."""
 
     path: str
     copies: dict[str, str] = field(default_factory=dict)  # argument -> why it is copied
@@ -26,12 +27,12 @@ class Explanation:
 
     def __str__(self) -> str:
         rows = {"path": self.path}
+        if self.kernel:
+            rows |= {"kernel": self.kernel, "grid": f"{self.grid} blocks of {self.threads} threads"}
         if self.tile and self.cluster:
             rows |= {
-                "kernel": str(self.kernel),
                 "tile": "{} x {} x {} (M, N, K), ".format(*self.tile) + f"{self.stages} stages",
                 "cluster": "{} x {} x {}".format(*self.cluster),
-                "grid": f"{self.grid} blocks of {self.threads} threads",
                 "shared memory": f"{self.shared_memory} bytes",
             }
         rows["copies"] = "; ".join(f"{name} is copied: {why}" for name, why in self.copies.items()) or "none"
@@ -41,10 +42,18 @@ class Explanation:
 def _as_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> GemmCall:
     if fn is _C.fp8_gemm:
         given = inspect.signature(lambda A, B, C: None).bind(*args, **kwargs).arguments
-        return GemmCall(given["A"], given["B"], given["C"], fp8_only=True)
-    if fn not in (fp8_gemm, gemm, grouped_gemm):
-        raise TypeError(f"fn must be pytk.fp8_gemm, pytk.gemm or pytk.grouped_gemm; got {fn!r}")
-    return GemmCall(**inspect.signature(fn).bind(*args, **kwargs).arguments, fp8_only=fn is fp8_gemm)
+        return GemmCall(given["A"], given["B"], given["C"], function=FP8_GEMM)
+    if fn not in (fp8_gemm, gemm, grouped_gemm, nvfp4_gemm, nvfp4_gemv):
+        raise TypeError(
+            f"fn must be pytk's fp8_gemm, gemm, grouped_gemm, nvfp4_gemm or nvfp4_gemv; got {fn!r}"
+        )
+    bound = inspect.signature(fn).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if fn is nvfp4_gemm:
+        return GemmCall(*gemm_call(**bound.arguments))
+    if fn is nvfp4_gemv:
+        return GemmCall(*gemv_call(**bound.arguments))
+    return GemmCall(**bound.arguments, function=FP8_GEMM if fn is fp8_gemm else GEMM)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -58,9 +67,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         return Explanation("no kernel: the product is empty")
     if not (checked.on_hopper or call.x.is_meta):
         return Explanation(f"plain torch on {call.x.device}, which is not a Hopper GPU")
+    path = f"Hopper kernel on {'an H100 (modelled)' if call.x.is_meta else call.x.device}"
+    if call.function == NVFP4_GEMV:
+        kernel, grid, threads = checked.gemv_plan()
+        return Explanation(path, dict(checked.copies()), kernel, grid=grid, threads=threads)
     config = checked.configs()[0]
     return Explanation(
-        path=f"Hopper kernel on {'an H100 (modelled)' if call.x.is_meta else call.x.device}",
+        path=path,
         copies=dict(checked.copies()),
         kernel=config.kernel,
         tile=config.tile,

@@ -4,7 +4,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
-from pytk._ops.call import GemmCall, Scale
+from pytk._ops.call import FP8_GEMM, GEMM, GemmCall, Scale
 from pytk._ops.library import dispatch_gemm, general_path
 
 _C._set_general_path(general_path)
@@ -41,7 +41,7 @@ def fp8_gemm(
         max_sms: use at most this many SMs.
     """
     call = (x, w, out, x_scale, w_scale, bias, out_scale,
-            out_dtype, fast_accum, batch_invariant, max_sms, True, None)  # fmt: skip
+            out_dtype, fast_accum, batch_invariant, max_sms, FP8_GEMM, None, None, None, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
 
 
@@ -65,7 +65,7 @@ def gemm(
     bf16 where a scale or a bias is given. Only FP8 has a less accurate mode for `fast_accum` to choose.
     """
     call = (x, w, out, x_scale, w_scale, bias, out_scale,
-            out_dtype, fast_accum, batch_invariant, max_sms, False, None)  # fmt: skip
+            out_dtype, fast_accum, batch_invariant, max_sms, GEMM, None, None, None, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
 
 
@@ -96,5 +96,5 @@ def grouped_gemm(
     if offsets is None:
         raise TypeError("offsets must be a torch.Tensor; got NoneType")
     call = (x, w, out, x_scale, w_scale, bias, out_scale,
-            out_dtype, fast_accum, batch_invariant, max_sms, False, offsets)  # fmt: skip
+            out_dtype, fast_accum, batch_invariant, max_sms, GEMM, offsets, None, None, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)

@@ -13,8 +13,8 @@ from pytk._ops.run import run_gemm
 _INPUTS = (
     "Tensor x, Tensor w, Tensor? bias, Tensor? x_scale, Tensor? w_scale, Tensor? out_scale, "
     "float? x_number, float? w_number, float? out_number, "
-    "ScalarType? out_dtype, bool fast_accum, bool batch_invariant, int? max_sms, bool fp8_only, "
-    "Tensor? offsets"
+    "ScalarType? out_dtype, bool fast_accum, bool batch_invariant, int? max_sms, int function, "
+    "Tensor? offsets, Tensor? x_blocks, Tensor? w_blocks, SymInt[]? packed_shape"
 )
 
 
@@ -22,14 +22,7 @@ def _to_op_inputs(call: GemmCall) -> tuple[Any, ...]:
     scales = (call.x_scale, call.w_scale, call.out_scale)
     tensors = [scale if isinstance(scale, torch.Tensor) else None for scale in scales]
     numbers = [None if isinstance(scale, torch.Tensor) else scale for scale in scales]
-    options = (
-        call.out_dtype,
-        call.fast_accum,
-        call.batch_invariant,
-        call.max_sms,
-        call.fp8_only,
-        call.offsets,
-    )
+    options = tuple(call)[7:]
     return (call.x, call.w, call.bias, *tensors, *numbers, *options)
 
 
@@ -58,7 +51,10 @@ def _check_one_device(call: GemmCall) -> None:
     """One meta tensor sends a call to the fake op, which would leave a real `out` unwritten."""
     for name, argument in call._asdict().items():
         if isinstance(argument, torch.Tensor) and argument.is_meta != call.x.is_meta:
-            raise ValueError(f"{name} is on {argument.device}; it must be on x's device, {call.x.device}")
+            raise ValueError(
+                f"{call.name_of(name)} is on {argument.device}; "
+                f"it must be on {call.name_of('x')}'s device, {call.x.device}"
+            )
 
 
 # Sizes may be symbolic here, so the full checks wait until the op runs.

@@ -1,27 +1,11 @@
 """pytk.quantize and pytk.dequantize: the checks, the shapes of scales and the torch.library ops."""
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-import pytk._C as _C
 from pytk._ops import quantize_run
-from pytk._ops.no_gradient import refuse_backward, refuse_tangents
+from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, needs_dispatcher, scale_as_tensor
+from pytk._ops.no_gradient import refuse_backward
 from pytk._ops.quantize_run import GRANULARITIES, LARGEST, empty_results, scale_shape
-
-_WIDE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def _check_type(name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(dtype, torch.dtype) or dtype not in allowed:
-        raise TypeError(f"{name} must be one of {', '.join([str(one) for one in allowed])}; got {dtype!r}")
-
-
-def _check_tensor(name: str, tensor: object, allowed: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor; got {type(tensor).__name__}")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor; got layout {tensor.layout}")
-    _check_type(f"{name}'s dtype", tensor.dtype, allowed)
 
 
 def _read_granularity(data: torch.Tensor, scale: torch.Tensor) -> tuple[str, torch.Tensor]:
@@ -69,14 +53,6 @@ refuse_backward(_quantize, "pytk.quantize")
 refuse_backward(_dequantize, "pytk.dequantize")
 
 
-def _needs_dispatcher(name: str, *tensors: torch.Tensor) -> bool:
-    if is_dynamo_compiling():
-        return True
-    if needed := _C._needs_dispatcher(tensors):
-        refuse_tangents(list(tensors), name)
-    return needed
-
-
 def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns `(data, scale)`, where `data * scale` is close to `t`. The GEMMs take both as they are.
 
@@ -88,15 +64,15 @@ def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[tor
     A scale is fp32: its values' largest magnitude over the type's (448, 57344 or 127), and at least 2^-126.
     Where they include a NaN or an infinity, the scale is NaN and the data are zero.
     """
-    _check_tensor("t", t, _WIDE_TYPES)
-    _check_type("dtype", dtype, tuple(LARGEST))
+    check_tensor("t", t, WIDE_TYPES)
+    check_type("dtype", dtype, tuple(LARGEST))
     if not isinstance(granularity, str) or granularity not in GRANULARITIES:
         raise ValueError(f"granularity must be one of {', '.join(GRANULARITIES)}; got {granularity!r}")
     if t.dim() < GRANULARITIES[granularity]:
         raise ValueError(
             f"t has shape {list(t.shape)}; {granularity} scales need {GRANULARITIES[granularity]} dimensions"
         )
-    if _needs_dispatcher("pytk.quantize", t):
+    if needs_dispatcher("pytk.quantize", t):
         return torch.ops.pytk.quantize(t, dtype, granularity)
     return quantize_run.quantize(t, dtype, granularity)
 
@@ -105,14 +81,9 @@ def dequantize(
     data: torch.Tensor, scale: torch.Tensor | float, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
     """Returns `data * scale`, multiplied in fp32. The scale's shape says its kind, as in `fp8_gemm`."""
-    _check_tensor("data", data, tuple(LARGEST))
-    _check_type("dtype", dtype, _WIDE_TYPES)
-    if isinstance(scale, (int, float)) and not isinstance(scale, bool):
-        scale = torch.full((), scale, dtype=torch.float32, device=data.device)
-    _check_tensor("scale", scale, _WIDE_TYPES)
-    assert isinstance(scale, torch.Tensor)
-    if scale.device != data.device:
-        raise ValueError(f"scale is on {scale.device}; it must be on data's device, {data.device}")
-    if _needs_dispatcher("pytk.dequantize", data, scale):
+    check_tensor("data", data, tuple(LARGEST))
+    check_type("dtype", dtype, WIDE_TYPES)
+    scale = scale_as_tensor("scale", scale, data)
+    if needs_dispatcher("pytk.dequantize", data, scale):
         return torch.ops.pytk.dequantize(data, scale, dtype)
     return quantize_run.dequantize(data, *_read_granularity(data, scale), dtype)

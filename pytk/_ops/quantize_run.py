@@ -12,8 +12,6 @@ from pytk._ops.plain import GROUP, round_to, spread, warn_if_accelerator
 GRANULARITIES = {"tensor": 0, "row": 1, "group": 1, "block": 2}
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 _SMALLEST_SCALE = 2.0**-126
-# Blocks that look for a whole tensor's maximum: enough to fill the card.
-_MAXIMA = 1024
 
 
 def _groups(extent: int) -> int:
@@ -77,7 +75,12 @@ def _plain_quantize(wide: torch.Tensor, narrow: torch.Tensor, scale: torch.Tenso
     narrow.copy_(round_to(quotient.round() if narrow.dtype == torch.int8 else quotient, narrow.dtype))
 
 
-def _on_hopper(name: str, tensor: torch.Tensor) -> bool:
+def empty_maxima(t: torch.Tensor) -> torch.Tensor:
+    """One for each block that looks for a whole tensor's maximum: enough to fill the card."""
+    return t.new_empty(1024, dtype=torch.int32)
+
+
+def on_hopper(name: str, tensor: torch.Tensor) -> bool:
     if not (found := _C._is_on_hopper(tensor, name)):
         warn_if_accelerator(tensor.device)
     return found
@@ -87,10 +90,10 @@ def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[tor
     data, scale = empty_results(t, dtype, granularity)
     if t.numel() == 0:
         return data, scale.fill_(_SMALLEST_SCALE)
-    on_hopper = _on_hopper("t", t)
+    runs_kernel = on_hopper("t", t)
     wide, narrow, scales = _as_matrices(t.detach(), data, scale, granularity)
-    if on_hopper:
-        maxima = t.new_empty(_MAXIMA, dtype=torch.int32) if granularity == "tensor" else None
+    if runs_kernel:
+        maxima = empty_maxima(t) if granularity == "tensor" else None
         _C._quantize(wide, narrow, scales, granularity, maxima)
     else:
         _plain_quantize(wide, narrow, scales, granularity)
@@ -101,9 +104,9 @@ def dequantize(data: torch.Tensor, granularity: str, scale: torch.Tensor, dtype:
     out = data.new_empty(data.shape, dtype=dtype)
     if out.numel() == 0:
         return out
-    on_hopper = _on_hopper("data", data) & _on_hopper("scale", scale)
+    runs_kernel = on_hopper("data", data) & on_hopper("scale", scale)
     wide, narrow, scales = _as_matrices(out, data.detach(), scale.detach(), granularity)
-    if on_hopper:
+    if runs_kernel:
         _C._dequantize(wide, narrow, scales, granularity)
     else:
         wide.copy_(narrow.float() * spread(scales.float(), *wide.shape[1:]))

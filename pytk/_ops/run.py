@@ -4,6 +4,7 @@ import torch
 
 import pytk._C as _C
 from pytk._ops.call import GemmCall
+from pytk._ops.nvfp4.plain import as_16_bit_call
 from pytk._ops.plain import plain_gemm, warn_if_accelerator
 
 _ROW_ALIGNMENT = 16
@@ -18,9 +19,13 @@ def _empty_with_aligned_rows(like: torch.Tensor) -> torch.Tensor:
 def _repack(call: GemmCall, checked: _C._CheckedGemm) -> GemmCall:
     """Replaces each tensor that the kernels cannot address. A new `out` is the caller's to copy back."""
     for name, _ in checked.copies():
-        given = getattr(call, name)
-        packed = _empty_with_aligned_rows(given) if name in ("x", "w") else given.new_empty(given.shape)
-        call = GemmCall(**{**call._asdict(), name: packed.copy_(given)})
+        field = call.field_named(name)
+        given = getattr(call, field)
+        if given.dtype == torch.float4_e2m1fn_x2:
+            given = given.view(torch.uint8)  # torch cannot copy that type
+        is_operand = field in ("x", "w", "x_blocks", "w_blocks")
+        packed = _empty_with_aligned_rows(given) if is_operand else given.new_empty(given.shape)
+        call = GemmCall(**{**call._asdict(), field: packed.copy_(given)})
     return call
 
 
@@ -40,6 +45,9 @@ def run_gemm(call: GemmCall) -> torch.Tensor:
     allocate = call.x.new_empty if call.offsets is None else call.x.new_zeros
     out = allocate(call.out_shape(), dtype=checked.out_dtype) if call.out is None else call.out
     if out.is_meta or out.numel() == 0 or len(call.w) == 0:
+        return out
+    if call.w_blocks is not None and not (checked.on_hopper and call.x.shape[-1]):
+        run_gemm(as_16_bit_call(call, checked, out))
         return out
     if not checked.on_hopper:
         warn_if_accelerator(out.device)

@@ -6,21 +6,12 @@ import shutil
 import oracle
 import pytest
 import torch
-from every_kernel import FAMILIES, configs, run_forced
-from inputs import E4M3, OUT_TYPES, Guarded, assert_runs, bits, normal, ternary
+from every_kernel import FAMILIES, check_every_config, configs, run_forced
+from inputs import E4M3, OUT_TYPES, assert_runs, bits, normal, ternary
 
 import pytk
 
 pytestmark = pytest.mark.gpu
-
-
-def check_every_config(call, expected, out_type):
-    wanted = torch.from_numpy(oracle.rounded(expected, out_type)).cuda()
-    for config in configs(call._replace(out_dtype=out_type)):
-        guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
-        run_forced(call._replace(out=guarded.out), config)
-        assert torch.equal(guarded.out.double(), wanted), (config.kernel, config.cluster, out_type)
-        guarded.assert_untouched_outside()
 
 
 # In the first, few blocks take many tiles each. The second has few enough tiles for every kernel to split K.
@@ -94,7 +85,7 @@ def test_memcheck_is_clean():
     report = assert_runs(
         """
         import torch, pytk
-        from every_kernel import FAMILIES, configs, run_forced
+        from every_kernel import FAMILIES, NVFP4_X_TYPES, configs, nvfp4_call, run_forced
         from inputs import ternary
 
         def factors(m, n):
@@ -117,6 +108,18 @@ def test_memcheck_is_clean():
             for cols in 333, 2048, 40000:
                 t = torch.randn(131, cols).bfloat16().cuda()
                 pytk.dequantize(*pytk.quantize(t, torch.int8, granularity))
+        for x_type in NVFP4_X_TYPES:
+            for layout in "linear", "blocked", "prepacked":
+                call = nvfp4_call(x_type, layout, (), 197, 267, 528, "cuda")[0]
+                for config in configs(call):
+                    if config.cluster[2] <= 2:
+                        run_forced(call, config)
+        for k in 48, 2080:
+            t = torch.randn(13, k).half().cuda()
+            codes, scale, factor = pytk.quantize_nvfp4(t)
+            pytk.dequantize_nvfp4(codes, scale, factor)
+            pytk.nvfp4_gemv(codes, codes[-1], a_scale=scale, b_scale=scale[-1])
+            pytk.nvfp4_gemv(codes, t[-1], a_scale=pytk.to_blocked_scales(scale))
         torch.cuda.synchronize()
         """,
         prefix=["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pytk"],

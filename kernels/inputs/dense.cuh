@@ -1,0 +1,70 @@
+// Stages whose x and w both go straight from the copy engine to wgmma.
+#pragma once
+
+#include "../hopper/tile.cuh"
+#include "../hopper/tma.cuh"
+
+namespace pytk {
+
+template <class Tile>
+struct DenseInputs {
+  using globals = GemmGlobals;
+  static constexpr Nvfp4Operands nvfp4 = Nvfp4Operands::none;
+  static constexpr int helper_warps = 0;
+
+  struct input_block {
+    slab_tile<Tile::x_type, Tile::tile_m> x[Tile::slabs];
+    slab_tile<Tile::w_type, Tile::tile_n> w[Tile::slabs];
+  };
+  struct scratch_block {};
+  struct producer_state {};
+
+  PYTK_DEVICE static void prepare(scratch_block&) {}
+
+  PYTK_DEVICE static void prefetch_maps(const globals& g) {
+    tma::prefetch_map(g.x_map);
+    tma::prefetch_map(g.w_map);
+  }
+
+  // Of an operand that a pair shares, this block loads half of each box's rows.
+  template <bool SharesX, bool SharesW, class Args>
+  PYTK_DEVICE static void load(Args& args) {
+    const globals& g = args.globals;
+    const TileWork& work = args.common.work;
+    constexpr int w_box = Tile::w_transposed ? 64 : Tile::tile_n;
+    const int half = blockIdx.x % 2;
+    const int x_skip = SharesX * half * Tile::tile_m / 2, w_skip = SharesW * half * w_box / 2;
+    const int x_batch = work.batch * g.x.batch_step, w_batch = work.batch * g.w.batch_step;
+    const uint32_t x = shared_address(&args.input) + x_skip * slab_bytes;
+    const uint32_t w = shared_address(&args.input) + sizeof(args.input.x) + w_skip * slab_bytes;
+    const uint32_t arrived = shared_address(&args.inputs_arrived);
+#pragma unroll
+    for (int slab = 0; slab < Tile::slabs; ++slab) {
+      const int k = (work.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
+#pragma unroll
+      for (int box = 0; box < Tile::tile_n; box += w_box) {
+        const tma::Corner at = Tile::w_transposed ? tma::Corner{work.col + box, k + w_skip, w_batch}
+                                                  : tma::Corner{k, work.col + w_skip, w_batch};
+        tma::load<SharesW>(w + (slab * Tile::tile_n + box) * slab_bytes, g.w_map, at, g.w.policy, arrived);
+      }
+      tma::load<SharesX>(x + slab * Tile::tile_m * slab_bytes, g.x_map, {k, work.row + x_skip, x_batch},
+                         g.x.policy, arrived);
+    }
+  }
+
+  PYTK_DEVICE static void advance(producer_state&) {}
+
+  template <class Args>
+  PYTK_DEVICE static auto operand_a(const Args& args) {
+    const void *x = &args.input.x, *w = &args.input.w;
+    return Tile::operand_a::of(Tile::swapped ? w : x).skip_rows(args.state.first_row);
+  }
+
+  template <class Args>
+  PYTK_DEVICE static auto operand_b(const Args& args) {
+    const void *x = &args.input.x, *w = &args.input.w;
+    return Tile::operand_b::of(Tile::swapped ? x : w);
+  }
+};
+
+}  // namespace pytk

@@ -1,0 +1,44 @@
+"""Checks for the calls whose arguments Python reads. The GEMMs' are in the binding."""
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+import pytk._C as _C
+from pytk._ops.no_gradient import refuse_tangents
+
+WIDE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_type(name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in allowed:
+        raise TypeError(f"{name} must be one of {', '.join([str(one) for one in allowed])}; got {dtype!r}")
+
+
+def check_tensor(name: str, tensor: object, allowed: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got layout {tensor.layout}")
+    check_type(f"{name}'s dtype", tensor.dtype, allowed)
+
+
+def check_device(name: str, tensor: torch.Tensor, owner_name: str, owner: torch.Tensor) -> None:
+    if tensor.device != owner.device:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on {owner_name}'s device, {owner.device}")
+
+
+def scale_as_tensor(name: str, scale: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:
+    if isinstance(scale, (int, float)) and not isinstance(scale, bool):
+        scale = torch.full((), scale, dtype=torch.float32, device=data.device)
+    check_tensor(name, scale, WIDE_TYPES)
+    assert isinstance(scale, torch.Tensor)
+    check_device(name, scale, "data", data)
+    return scale
+
+
+def needs_dispatcher(name: str, *tensors: torch.Tensor) -> bool:
+    if is_dynamo_compiling():
+        return True
+    if needed := _C._needs_dispatcher(tensors):
+        refuse_tangents(list(tensors), name)
+    return needed

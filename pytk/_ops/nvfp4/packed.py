@@ -1,0 +1,132 @@
+"""Weights repacked into the order in which the kernel's threads use them. docs/nvfp4.md has the layout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from einops import rearrange
+
+from pytk._ops.checks import check_device, check_tensor
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, linear_scales, padded_bytes, round_up
+
+_VERSION = 1
+_PIECE_ROWS, _SLAB = 16, 64
+_PLAIN_CODES = "... (piece half quad) (slab chunk pair lane high)"
+_PACKED_CODES = "... piece (slab quad lane chunk half high pair)"
+_CODE_AXES = {"half": 2, "quad": 8, "chunk": 2, "pair": 4, "lane": 4, "high": 2}
+_PLAIN_SCALES = "... (piece half quad) (slab lane)"
+_PACKED_SCALES = "... piece (slab quad lane half)"
+_SCALE_AXES = {"half": 2, "quad": 8, "lane": 4}
+
+
+def _move_nibbles(codes: torch.Tensor, source: str, target: str) -> torch.Tensor:
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    moved = rearrange(nibbles, f"{source} -> {target}", **_CODE_AXES)
+    return (moved[..., 0::2] | moved[..., 1::2] << 4).contiguous()
+
+
+class PackedNvfp4:
+    """NVFP4 weights and their scales, as `pack_nvfp4` returns them. `nvfp4_gemm` takes one as `w`.
+
+    It can be saved by `torch.save`, or as the plain tensors of `state_dict()`.
+    """
+
+    # Saved files name the class, so the name must outlive any move of this module.
+    __module__ = "pytk"
+
+    def __init__(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Takes what `state_dict()` gave, in this release or an earlier one."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be what PackedNvfp4.state_dict() gave; got {type(state).__name__}")
+        if "header" not in state:
+            raise ValueError("state has no 'header'; it must be what PackedNvfp4.state_dict() gave")
+        check_tensor("state['header']", state["header"], (torch.int64,))
+        header = state["header"].flatten().tolist()
+        if header[:1] != [_VERSION]:
+            raise ValueError(
+                f"these weights are packed in layout version {header[0] if header else 'none'}, "
+                f"and this pytk reads version {_VERSION}; upgrade pytk"
+            )
+        if (
+            len(header) != 3
+            or min(header) < 0
+            or header[2] % BLOCK
+            or set(state) != {"header", "codes", "scales"}
+        ):
+            raise ValueError(f"state is damaged: its header is {header} and its keys are {sorted(state)}")
+        self._codes, self._scales = state["codes"], state["scales"]
+        self._matrix_shape = n, k = header[1], header[2]
+        for name, values_in_byte, dtype in (("codes", 2, torch.uint8), ("scales", BLOCK, SCALE_TYPE)):
+            check_tensor(f"state['{name}']", state[name], (dtype,))
+            pieces = round_up(n, _PIECE_ROWS) // _PIECE_ROWS
+            wanted = [*self._codes.shape[:-2][:1], pieces, round_up(k, _SLAB) * _PIECE_ROWS // values_in_byte]
+            if list(state[name].shape) != wanted:
+                raise ValueError(
+                    f"state['{name}'] has shape {list(state[name].shape)}; N = {n} and K = {k} need {wanted}"
+                )
+        check_device("state['scales']", self._scales, "state['codes']", self._codes)
+
+    @property
+    def shape(self) -> torch.Size:
+        """`[N, K]` or `[L, N, K]`, counted in values."""
+        return torch.Size((*self._codes.shape[:-2], *self._matrix_shape))
+
+    @property
+    def device(self) -> torch.device:
+        return self._codes.device
+
+    def to(self, device: torch.device | str | int) -> "PackedNvfp4":
+        device = torch.device(device)
+        return PackedNvfp4(
+            self.state_dict() | {"codes": self._codes.to(device), "scales": self._scales.to(device)}
+        )
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        header = torch.tensor([_VERSION, *self._matrix_shape], device="cpu")
+        return {"header": header, "codes": self._codes, "scales": self._scales}
+
+    def unpack(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The uint8 codes and the linear scales that were packed."""
+        return unpack(self._codes, self._scales, *self._matrix_shape)
+
+    # The header is pickled as numbers, which torch.load's map_location leaves readable.
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict() | {"header": [_VERSION, *self._matrix_shape]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PackedNvfp4.__init__(self, state | {"header": torch.tensor(state["header"], device="cpu")})
+
+    def __repr__(self) -> str:
+        return f"PackedNvfp4(shape={list(self.shape)}, device='{self.device}')"
+
+
+torch.serialization.add_safe_globals([PackedNvfp4])
+
+
+def unpack(codes: torch.Tensor, scales: torch.Tensor, n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    plain_codes = _move_nibbles(codes, _PACKED_CODES, _PLAIN_CODES)
+    plain_scales = rearrange(scales.view(torch.uint8), f"{_PACKED_SCALES} -> {_PLAIN_SCALES}", **_SCALE_AXES)
+    return (
+        plain_codes[..., :n, : k // 2].contiguous(),
+        plain_scales[..., :n, : k // BLOCK].contiguous().view(SCALE_TYPE),
+    )
+
+
+def pack_nvfp4(w: torch.Tensor, w_scale: torch.Tensor) -> PackedNvfp4:
+    """Repacks weights once, so that `nvfp4_gemm` decodes them with less work.
+
+    Args:
+        w: packed e2m1, `[N, K/2]` or `[L, N, K/2]`.
+        w_scale: its e4m3 scales, in the linear or the blocked layout.
+    """
+    scales = linear_scales(w, w_scale, ("w", "w_scale"))
+    if w.dim() not in (2, 3):
+        raise ValueError(f"w must be [N, K/2] or [L, N, K/2]; got shape {list(w.shape)}")
+    scales = padded_bytes(scales.detach(), _PIECE_ROWS, _SLAB // BLOCK)
+    scales = rearrange(scales, f"{_PLAIN_SCALES} -> {_PACKED_SCALES}", **_SCALE_AXES)
+    state = {
+        "header": torch.tensor([_VERSION, w.shape[-2], 2 * w.shape[-1]], device="cpu"),
+        "codes": _move_nibbles(padded_bytes(w, _PIECE_ROWS, _SLAB // 2), _PLAIN_CODES, _PACKED_CODES),
+        "scales": scales.contiguous().view(SCALE_TYPE),
+    }
+    return PackedNvfp4(state)

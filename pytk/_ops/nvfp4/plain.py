@@ -1,0 +1,60 @@
+"""NVFP4 in plain torch, for CPUs and for GPUs other than Hopper."""
+
+import torch
+from einops import rearrange
+
+import pytk._C as _C
+from pytk._ops.call import GEMM, NVFP4_GEMV, GemmCall
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales
+from pytk._ops.nvfp4.packed import unpack
+from pytk._ops.plain import round_to
+
+_SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+# Times the least scale, it is still a normal number.
+SMALLEST_GLOBAL_SCALE = 2.0**-117
+
+
+def decode(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Codes times their linear scales. The products are exact in fp16, bf16 and fp32."""
+    values = torch.tensor(_SIZES + [-size for size in _SIZES], dtype=dtype, device=codes.device)
+    low_and_high = torch.cartesian_prod(values, values).flip(1)
+    blocks = low_and_high[codes.view(torch.uint8).int()].reshape(*scale.shape, BLOCK)
+    return blocks.mul_(scale.to(dtype)[..., None]).flatten(-2)
+
+
+def encode(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    blocks = rearrange(t.float(), "... (blocks values) -> ... blocks values", values=BLOCK)
+    sizes = blocks.abs().amax(-1)
+    largest = sizes.max()
+    # A tensor, since on a GPU torch divides by a number through its reciprocal.
+    global_scale = (largest / torch.full_like(largest, 6 * 448)).clamp(min=SMALLEST_GLOBAL_SCALE)
+    global_scale = torch.where(largest.isfinite(), global_scale, torch.nan)
+    wanted = (sizes / (6 * global_scale)).clamp(min=2.0**-9)
+    scale = round_to(torch.where((sizes == 0) | global_scale.isnan(), 1, wanted), SCALE_TYPE)
+    quotient = blocks / (scale.float() * global_scale)[..., None]
+    size, codes = quotient.abs(), (quotient < 0).to(torch.uint8) * 8
+    for code in range(1, len(_SIZES)):
+        halfway = (_SIZES[code - 1] + _SIZES[code]) / 2
+        codes += size > halfway if code % 2 else size >= halfway
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).flatten(-2), scale, global_scale
+
+
+def as_16_bit_call(call: GemmCall, checked: _C._CheckedGemm, out: torch.Tensor) -> GemmCall:
+    """The same product with its operands decoded."""
+    batches, m, n, k = checked.sizes
+    x, dtype = call.x, call.x.dtype if call.x_blocks is None else torch.float16
+
+    def decoded(codes: torch.Tensor, scale: torch.Tensor, rows: int, is_blocked: bool) -> torch.Tensor:
+        linear = from_blocked_scales(scale.flatten(), (batches, rows, k // BLOCK)) if is_blocked else scale
+        return decode(codes, linear.reshape(*codes.shape[:-1], k // BLOCK), dtype)
+
+    assert call.w_blocks is not None
+    if call.packed_shape is None:
+        w = decoded(call.w, call.w_blocks, n, checked.blocked_scales[1])
+    else:
+        w = decode(*unpack(call.w, call.w_blocks, n, k), dtype)
+    if call.x_blocks is not None:
+        x = decoded(x, call.x_blocks, m, checked.blocked_scales[0])
+    if call.function == NVFP4_GEMV:
+        x, out = x.unsqueeze(-2), out.unsqueeze(-2)
+    return call._replace(x=x, w=w, out=out, function=GEMM, x_blocks=None, w_blocks=None, packed_shape=None)

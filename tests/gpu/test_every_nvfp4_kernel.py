@@ -1,0 +1,51 @@
+"""Every NVFP4 kernel in every cluster shape and every layout."""
+
+import oracle
+import pytest
+import torch
+from every_kernel import NVFP4_X_TYPES, check_every_config, nvfp4_call
+from inputs import E4M3, powers_of_two
+
+import pytk
+
+pytestmark = pytest.mark.gpu
+
+
+# In the first, few blocks take many tiles each. The others have few enough tiles to split K.
+@pytest.mark.parametrize(
+    ("m", "n", "k", "max_sms"), [(403, 651, 1104, 6), (13, 139, 4176, None), (250, 270, 2240, None)]
+)
+@pytest.mark.parametrize("layout", ["linear", "blocked", "prepacked"])
+@pytest.mark.parametrize("x_type", NVFP4_X_TYPES, ids=str)
+def test_ragged_batches(x_type, layout, m, n, k, max_sms):
+    call, x, w = nvfp4_call(x_type, layout, (2,), m, n, k, "cuda")
+    factors = {"w_scale": powers_of_two(2, n, 1, device="cuda"), "bias": powers_of_two(n, device="cuda")}
+    expected = oracle.gemm(x, w, **factors)[0]
+    for out_type in torch.float32, torch.bfloat16, E4M3:
+        check_every_config(call._replace(**factors, max_sms=max_sms), expected, out_type)
+
+
+@pytest.mark.parametrize("form", ["prepacked", "standard", "both packed"])
+def test_a_thousand_calls_give_the_same_bits(form):
+    """Decoded registers must outlive their wgmma."""
+    x = torch.randn(64, 7168, device="cuda", dtype=torch.bfloat16)
+    w, w_scale, _ = pytk.quantize_nvfp4(torch.randn(4096, 7168, device="cuda"))
+    given = {"w": pytk.pack_nvfp4(w, w_scale)} if form == "prepacked" else {"w": w, "w_scale": w_scale}
+    if form == "both packed":
+        x, given["x_scale"], _ = pytk.quantize_nvfp4(x)
+    outs = torch.empty(1000, 64, 4096, device="cuda")
+    for out in outs:
+        pytk.nvfp4_gemm(x, **given, out=out)
+    assert bool((outs == outs[0]).all()) and bool(outs[0].any())
+
+
+def test_graphs_see_new_values():
+    call, x, w = nvfp4_call(torch.float16, "linear", (), 5, 200, 512, "cuda")
+    factor, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        many = pytk.nvfp4_gemm(x, call.w, w_scale=call.w_blocks, global_scale=factor)
+        one = pytk.nvfp4_gemv(call.w, x[0], a_scale=call.w_blocks, global_scale=factor)
+    x.mul_(2), factor.fill_(4)
+    graph.replay()
+    oracle.assert_exact(many, x, w, w_scale=4.0)
+    assert torch.equal(one, many[0])
