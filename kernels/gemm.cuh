@@ -26,7 +26,8 @@ struct gemm_layout {
     typename Epilogue::scratch_block epilogue;
     typename SplitReduce<Tile>::scratch_block split;
     typename Mainloop::scratch_block mainloop;
-    [[no_unique_address]] typename Inputs::scratch_block inputs;
+    // Not [[no_unique_address]]: nvcc 13.0 then lays this block out differently on the device and the host.
+    typename Inputs::scratch_block inputs;
   };
   using finish_block = typename SplitReduce<Tile>::finish_block;
   struct common_state {
