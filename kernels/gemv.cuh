@@ -138,7 +138,7 @@ PYTK_DEVICE void sum_rows(const GemvGlobals& g, int batch, int first_row, float 
 
 template <DType Type, bool Coded, int Blocks>
 __global__ __launch_bounds__(32 * gemv_warps,
-                             Coded ? 3 : 2) void gemv(const __grid_constant__ GemvGlobals g) {
+                             gemv_blocks_per_sm(Coded)) void gemv(const __grid_constant__ GemvGlobals g) {
   int tile = blockIdx.x;
   const int batch = g.blocks_per_batch.split(tile), first_row = tile * gemv_rows;
   float sums[gemv_rows / 2][4] = {};

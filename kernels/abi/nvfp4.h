@@ -46,6 +46,9 @@ struct ByteMatrices {
 // A warp takes this many rows of a GEMV's matrix, and a block at most this many warps.
 inline constexpr int gemv_rows = 8, gemv_warps = 8;
 
+// A 16-bit vector takes more registers than a coded one.
+PYTK_SHARED constexpr int gemv_blocks_per_sm(bool coded) { return coded ? 3 : 2; }
+
 struct GemvGlobals {
   ByteMatrices a, a_scale, b, b_scale;
   Factors global_scale;

@@ -33,8 +33,11 @@ GemvPlan plan_gemv(const GemmLayout& layout, int sms) {
                         (!coded || layout.x_blocks.matrices.aligned(2));
   const int blocks = int(layout.batches * ceil_div<int64_t>(layout.w.rows, gemv_rows));
   const int turns = ceil_div(k_blocks, in_pairs ? 64 : 32);
-  int warps = ceil_div(turns, ceil_div(turns, gemv_warps));
-  if (const char* forced = getenv("PYTK_DEV_WARPS")) warps = atoi(forced);  // DEV
+  // With few rows, as many warps as still run all at once. Otherwise four, which was best on an H100 at
+  // (M, K, L) = (4096, 7168, 8).
+  const int at_once = sms * gemv_blocks_per_sm(coded) * gemv_warps / blocks;
+  const int most = at_once >= 3 ? std::min(at_once, gemv_warps) : 4;
+  const int warps = ceil_div(turns, ceil_div(turns, most));
   return {text("gemv_", coded ? "nvfp4" : torch_name(layout.x.type), in_pairs ? "_by_32" : "_by_16"), blocks,
           32 * warps};
 }

@@ -38,14 +38,14 @@ int choose_band(const GemmTraits& traits, const Config& config, int patch_rows) 
 }  // namespace
 
 Machine Machine::modelled(int sms) {
-  // A cluster cannot span two of the chip's eight groups of SMs.
-  constexpr int groups = 8;
+  // A cluster cannot span two groups of SMs. These groups give the counts that an H100 SXM reports. Its other
+  // eight SMs take only single blocks and pairs.
+  constexpr int groups[] = {18, 18, 16, 16, 16, 16, 16, 8};
   Machine machine{.sms = sms, .bytes_per_us = 3.35e6};
-  for (int group = 0; group < groups; ++group) {
-    const int in_group = (sms / 2 + group) / groups * 2 + (group == 0 ? sms % 2 : 0);
-    for (int per_sm : {1, 2}) {
-      for (int size = 1; size <= max_cluster_size; ++size)
-        machine.resident[per_sm][size] += in_group * per_sm / size;
+  for (int per_sm : {1, 2}) {
+    for (int size : {1, 2}) machine.resident[per_sm][size] = sms * per_sm / size;
+    for (int size = 3; size <= max_cluster_size; ++size) {
+      for (int in_group : groups) machine.resident[per_sm][size] += in_group * sms / 132 * per_sm / size;
     }
   }
   return machine;

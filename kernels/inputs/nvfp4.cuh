@@ -84,15 +84,16 @@ struct Nvfp4WeightInputs : Nvfp4Weights<Tile, false> {
   }
 };
 
-// x is NVFP4 too. wgmma takes that operand only from shared memory, so four helper warps decode it there. The
-// codes' arrival has semaphores of its own, and the helpers' arrival completes the stage.
+// x is NVFP4 too. wgmma takes that operand only from shared memory, so helper warps decode it there. The
+// codes' arrival has semaphores of its own, and the helpers' arrival completes the stage. A stage has fewer
+// shares than there are helpers, so one stage's waits overlap the next one's arithmetic.
 template <class Tile, int Stages>
 struct Nvfp4PairInputs : Nvfp4Weights<Tile, true> {
   using base = Nvfp4Weights<Tile, true>;
   using x_codes = Nvfp4Tile<Tile::tile_m, Tile::slabs>;
   static constexpr Nvfp4Operands nvfp4 = Nvfp4Operands::both;
-  static constexpr int helper_warps = 4, helper_threads = 32 * helper_warps;
-  static constexpr int chunks_per_thread = Tile::tile_m * 2 * Tile::slabs / helper_threads;
+  static constexpr int helper_warps = 7, shares = 4;
+  static constexpr int chunks_per_thread = Tile::tile_m * 2 * Tile::slabs / (32 * shares);
   static_assert(chunks_per_thread > 0, "each helper thread needs a chunk");
 
   struct input_block {
@@ -103,7 +104,9 @@ struct Nvfp4PairInputs : Nvfp4Weights<Tile, true> {
   struct scratch_block {
     kittens::semaphore codes_arrived[Stages];
   };
-  using producer_state = Ring<Stages>;
+  struct producer_state : Ring<Stages> {
+    int first_helper = 0;  // shares are dealt round the helpers, starting here
+  };
 
   // The whole block calls it, once.
   PYTK_DEVICE static void prepare(scratch_block& scratch) {
@@ -113,7 +116,10 @@ struct Nvfp4PairInputs : Nvfp4Weights<Tile, true> {
     __syncthreads();
   }
 
-  PYTK_DEVICE static void advance(producer_state& ring) { ring.advance(); }
+  PYTK_DEVICE static void advance(producer_state& state) {
+    state.advance();
+    state.first_helper += state.first_helper + shares < helper_warps ? shares : shares - helper_warps;
+  }
 
   template <bool, bool, class Args>
   PYTK_DEVICE static void load(Args& args) {
@@ -128,9 +134,18 @@ struct Nvfp4PairInputs : Nvfp4Weights<Tile, true> {
 
   template <class Args>
   PYTK_DEVICE static void help_load(Args& args, int helper) {
+    const int ahead = helper - args.state.inputs.first_helper,
+              share = ahead < 0 ? ahead + helper_warps : ahead;
+    if (share < shares) decode_share(args, share);
+    if (elect_one()) kittens::arrive(args.inputs_arrived);
+  }
+
+ private:
+  template <class Args>
+  PYTK_DEVICE static void decode_share(Args& args, int share) {
     const producer_state& ring = args.state.inputs;
     kittens::wait(args.scratch.inputs.codes_arrived[ring.stage], ring.phase);
-    const int thread = 32 * helper + kittens::laneid();
+    const int thread = 32 * share + kittens::laneid();
     const int row = thread % Tile::tile_m, first = thread / Tile::tile_m * chunks_per_thread;
     const auto origin = x_origin(args);
     const x_codes& coded = args.input.coded_x;
@@ -156,10 +171,8 @@ struct Nvfp4PairInputs : Nvfp4Weights<Tile, true> {
     natural ? decode_all(std::true_type{}) : decode_all(std::false_type{});
     fence_for_tma();
     __syncwarp();
-    if (elect_one()) kittens::arrive(args.inputs_arrived);
   }
 
- private:
   template <class Args>
   PYTK_DEVICE static typename x_codes::Origin x_origin(const Args& args) {
     const Nvfp4Layout layout = args.globals.x_blocks.layout;

@@ -19,17 +19,13 @@ struct PromotedMainloop : UnaidedMainloop {
   PYTK_DEVICE static void step(typename Tile::sums& sums, typename Tile::operand_a a,
                                typename Tile::operand_b b, consumer_state&, const scratch_block&,
                                Release release_stage) {
-    promote(
-        sums, a, b, [] {}, release_stage,
-        [](float total, float partial, int, int) { return total + partial; });
+    promote(sums, a, b, release_stage, [](float total, float partial, int, int) { return total + partial; });
   }
 
-  // `meanwhile` runs behind the first wgmma. `join(total, partial, slab, element)` gives an element's new
-  // total.
-  template <class Meanwhile, class Release, class Join>
+  // `join(total, partial, slab, element)` gives an element's new total.
+  template <class Release, class Join>
   PYTK_DEVICE static void promote(typename Tile::sums& sums, typename Tile::operand_a a,
-                                  typename Tile::operand_b b, Meanwhile meanwhile, Release release_stage,
-                                  Join join) {
+                                  typename Tile::operand_b b, Release release_stage, Join join) {
 #pragma unroll
     for (int part = 0; part < parts; ++part) {
       partial_sums partial[Tile::slabs];
@@ -40,7 +36,6 @@ struct PromotedMainloop : UnaidedMainloop {
               partial[slab], a.skip_rows(slab * Tile::rows),
               b.skip_rows(slab * Tile::cols + part * Tile::cols / parts), false);
         }
-        if (part == 0) meanwhile();
       });
       if (part == parts - 1) release_stage();
 #pragma unroll

@@ -130,27 +130,24 @@ struct ScaledMainloop {
                                typename Tile::operand_b b, consumer_state& state,
                                const scratch_block& scratch, Release release_stage) {
     float of_row[Tile::slabs][2], of_col[Tile::slabs][col_count];
-    const auto read_scales = [&] {
-      const int row = threadIdx.x / 32 * 16 + kittens::laneid() / 4, col = kittens::laneid() % 4 * 2;
+    const int row = threadIdx.x / 32 * 16 + kittens::laneid() / 4, col = kittens::laneid() % 4 * 2;
 #pragma unroll
-      for (int slab = 0; slab < Tile::slabs; ++slab) {
-        const SlabScales& scales = scratch.ring[state.slot][slab];
-        const float* rows = Tile::swapped ? scales.w : scales.x;
-        of_row[slab][0] = rows[row], of_row[slab][1] = rows[row + 8];
+    for (int slab = 0; slab < Tile::slabs; ++slab) {
+      const SlabScales& scales = scratch.ring[state.slot][slab];
+      const float* rows = Tile::swapped ? scales.w : scales.x;
+      of_row[slab][0] = rows[row], of_row[slab][1] = rows[row + 8];
 #pragma unroll
-        for (int i = 0; i < col_count; ++i)
-          of_col[slab][i] = Tile::swapped ? scales.x[i / 2 * 8 + col + i % 2] : scales.w[i];
+      for (int i = 0; i < col_count; ++i)
+        of_col[slab][i] = Tile::swapped ? scales.x[i / 2 * 8 + col + i % 2] : scales.w[i];
+    }
+    state.slot = next(state.slot);
+    promotion::promote(sums, a, b, release_stage, [&](float total, float partial, int slab, int i) {
+      if (!Tile::swapped && i == 0) {
+        for (float& scale : of_row[slab]) scale = not_before(partial, scale);
       }
-      state.slot = next(state.slot);
-    };
-    promotion::promote(
-        sums, a, b, read_scales, release_stage, [&](float total, float partial, int slab, int i) {
-          if (!Tile::swapped && i == 0) {
-            for (float& scale : of_row[slab]) scale = not_before(partial, scale);
-          }
-          const float col_scale = of_col[slab][Tile::swapped ? i / 4 * 2 + i % 2 : i / 4 * 8 / w_run];
-          return __fmaf_rn(partial, __fmul_rn(of_row[slab][i / 2 % 2], col_scale), total);
-        });
+      const float col_scale = of_col[slab][Tile::swapped ? i / 4 * 2 + i % 2 : i / 4 * 8 / w_run];
+      return __fmaf_rn(partial, __fmul_rn(of_row[slab][i / 2 % 2], col_scale), total);
+    });
   }
 
  private:

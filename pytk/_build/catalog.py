@@ -67,12 +67,16 @@ _NVFP4_WEIGHTS = [
     _nvfp4(256, 128, stages=5, slots=2),
     _nvfp4(192, 128, stages=6, slots=2),
     _nvfp4(128, 128, stages=5, slabs=2),
-    _nvfp4(64, 128, stages=6, blocks_per_sm=2),
+    _nvfp4(64, 128, stages=4, slabs=4),
     _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
     _nvfp4(16, 128, stages=3, slabs=4, blocks_per_sm=2),
     _nvfp4(16, 64, stages=5, slabs=4, blocks_per_sm=2),
 ]
-_NVFP4_PAIRS = [_nvfp4(128, 128, stages=4, slabs=2), _nvfp4(32, 128, stages=4, slabs=4)]
+_NVFP4_PAIRS = [
+    _nvfp4(128, 128, stages=4, slabs=2),
+    _nvfp4(64, 128, stages=6, slabs=2),
+    _nvfp4(32, 128, stages=4, slabs=4),
+]
 
 
 @dataclass(frozen=True)
