@@ -9,34 +9,35 @@
 namespace pytk {
 namespace {
 
-// Fitted on an H200 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000. Times are in
+// Fitted on an H100 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000. Times are in
 // cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
-constexpr double start_us = 1.5;
-constexpr double pair_us = 0.1;
-constexpr double early_start_us = 0.2;
-constexpr double per_read_row = 0.8;
-constexpr double per_loaded_row = 1.8;
-constexpr double per_stage = 150;
-constexpr double per_promoted_col = 0.5;
-constexpr double per_scaled_col = 0.3;
-constexpr double per_swapped_scaled_col = 2;
-constexpr double per_decoded_row = 1.6;
-constexpr double per_decoded_col = 1.8;
-constexpr double decoding_latency = 150;
-constexpr double load_latency = 1500;
-constexpr double per_tile = 800;
-constexpr double per_output = 0.05;
-constexpr double per_swapped_output = 0.02;
-constexpr double per_split = 500;
-constexpr double per_split_col = 1.5;
+constexpr double start_us = 1.1;
+constexpr double pair_us = 0.638;
+constexpr double early_start_us = 0.836;
+constexpr double per_read_row = 0.606;
+constexpr double per_loaded_row = 1.88;
+constexpr double per_stage = 156;
+constexpr double per_promoted_col = 0.316;
+constexpr double per_scaled_col = 1.14;
+constexpr double per_swapped_scaled_col = 3.66;
+constexpr double per_decoded_row = 2.63;
+constexpr double per_decoded_col = 3;
+constexpr double decoding_latency = 227;
+constexpr double load_latency = 1890;
+constexpr double per_tile = 2560;
+constexpr double per_output = 0.128;
+constexpr double per_swapped_output = 0.00728;
+constexpr double per_split = 911;
+constexpr double per_split_col = 4.08;
 constexpr double exposed_finish = 0.6;
-constexpr double l2_megabytes_per_us = 12;
-constexpr double memory_efficiency = 0.89;
-constexpr double exposed_output = 0.7;
-constexpr double throttling = 0.2;
-constexpr double slab_hardness = 7;
-constexpr double call_hardness = 4;
-constexpr double cycles_per_us = 1950;
+constexpr double l2_megabytes_per_us = 12.4;
+constexpr double memory_efficiency = 1.01;
+constexpr double rereading = 0.813;
+constexpr double exposed_output = 0.557;
+constexpr double throttling = 0.212;
+constexpr double slab_hardness = 8.25;
+constexpr double call_hardness = 3.04;
+constexpr double cycles_per_us = 1910;
 
 double soft_max(double hardness, std::initializer_list<double> times) {
   double sum = 0;
@@ -83,9 +84,16 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const double sm_us = (sm_cycles + throttling * tiles * slabs * tensor / machine.sms) / cycles_per_us;
   const double l2_us =
       tiles * slabs * (x_rows / cluster.n + w_rows / cluster.m) * slab_bytes / (l2_megabytes_per_us * 1e6);
+  // What several clusters read must reach both halves of L2.
+  const auto with_rereads = [](double bytes, double readers) {
+    return bytes * (1 + rereading * (1 - 1 / readers));
+  };
+  const double patch_cols = ceil_div(work.n, traits.tile_n * cluster.n);
+  const double input_bytes = with_rereads(work.x_bytes(), patch_cols) +
+                             with_rereads(work.w_bytes(), patches / patch_cols / work.w_matrices());
   const double output_bytes = double(work.batches) * work.m * work.n * work.out_bytes;
   const double memory_us =
-      (work.input_bytes() + exposed_output * output_bytes) / (machine.bytes_per_us * memory_efficiency);
+      (input_bytes + exposed_output * output_bytes) / (machine.bytes_per_us * memory_efficiency);
   const bool starts_early = config.kernel->info.blocks_per_sm > 1 && !shares_sms;
   return start_us + (cluster.m * cluster.n > 1) * pair_us - starts_early * early_start_us +
          soft_max(call_hardness, {sm_us, l2_us, memory_us}) + finish / cycles_per_us;

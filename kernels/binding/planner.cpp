@@ -54,9 +54,9 @@ Machine Machine::modelled(int sms) {
 double Workload::x_density() const { return nvfp4 == Nvfp4Operands::both ? nvfp4_density : 1; }
 double Workload::w_density() const { return nvfp4 == Nvfp4Operands::none ? 1 : nvfp4_density; }
 
-double Workload::input_bytes() const {
-  return (m * x_density() + n * w_density() * std::clamp(groups, 1, m)) * batches * k * size_of(x_type);
-}
+int Workload::w_matrices() const { return batches * std::clamp(groups, 1, m); }
+double Workload::x_bytes() const { return x_density() * batches * m * k * size_of(x_type); }
+double Workload::w_bytes() const { return w_density() * w_matrices() * n * k * size_of(w_type); }
 
 int Workload::most_patches(const GemmTraits& traits, const ClusterShape& cluster) const {
   // Each group's end may cut a patch in two.

@@ -36,7 +36,9 @@ struct Workload {
   // What a row takes in memory, as a share of what it takes as wgmma's operand.
   double x_density() const;
   double w_density() const;
-  double input_bytes() const;
+  int w_matrices() const;  // that are read
+  double x_bytes() const;
+  double w_bytes() const;
 
   // Cluster-sized pieces of work. A grouped GEMM's offsets are unknown here, so it has a bound and a guess.
   int most_patches(const GemmTraits& traits, const ClusterShape& cluster) const;

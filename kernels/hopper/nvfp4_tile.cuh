@@ -56,10 +56,10 @@ struct Nvfp4Tile {
   // A slab's four scales. Those of row + 8 lie 128 bytes on.
   PYTK_DEVICE const uint8_t* scales_of(Origin at, int row, int slab) const {
     const unsigned in_atom = unsigned(at.row) % atom_rows + row;
-    return scales +
-           (at.layout == Nvfp4Layout::blocked
-                ? slab * atom_bytes + in_atom % 32 * 16 + in_atom / 32 * 4
-                : row * linear_scale_box + ((Slabs == slabs_in_box ? 0 : unsigned(at.slab) % slabs_in_box) + slab) * 4);
+    return scales + (at.layout == Nvfp4Layout::blocked
+                         ? slab * atom_bytes + in_atom % 32 * 16 + in_atom / 32 * 4
+                         : row * linear_scale_box +
+                               ((Slabs == slabs_in_box ? 0 : unsigned(at.slab) % slabs_in_box) + slab) * 4);
   }
 
   // Past the end of K, blocked scales hold padding or other rows' values, which may be NaN.
