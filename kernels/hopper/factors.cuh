@@ -22,6 +22,16 @@ PYTK_DEVICE float factor_value(uint32_t bits, DType type) {
   return __uint_as_float(type == DType::bf16 ? bits << 16 : bits);
 }
 
+// The same, with no branch.
+PYTK_DEVICE float select_factor_value(uint32_t bits, DType type) {
+  float value;
+  asm("{\n.reg .pred p;\nsetp.ne.s32 p, %3, 0;\nselp.f32 %0, %1, %2, p;\n}"
+      : "=f"(value)
+      : "f"(factor_value(bits, DType::fp16)), "f"(__uint_as_float(bits << (type == DType::bf16 ? 16 : 0))),
+        "r"(int(type == DType::fp16)));
+  return value;
+}
+
 // Rows past the edge repeat the last one: their results are never stored, and nothing outside is read.
 PYTK_DEVICE int64_t factor_index(const Factors& factors, int batch, int row, int rows) {
   return batch * factors.batch_stride + min(row, rows - 1) * factors.row_stride;

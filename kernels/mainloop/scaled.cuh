@@ -21,11 +21,13 @@ struct ScaledMainloop {
   using promotion = PromotedMainloop<Tile>;
   static constexpr Accumulation accumulation = Accumulation::scaled;
   static constexpr int helper_warps = 3;
-  // Reads queue behind the stages' own loads, so they must start about as many stages early as there are.
-  static constexpr int turn_stages = (Stages - 1) / 2, turn_slabs = turn_stages * Tile::slabs;
   // Rows of w that are sure to share a scale, wherever the tile starts.
   static constexpr int w_run = Tile::swapped ? 1 : std::gcd(Tile::tile_n, scale_group);
   static constexpr int w_count = Tile::tile_n / w_run, col_count = Tile::swapped ? Tile::cols / 4 : w_count;
+  // Reads queue behind the stages' own loads, so they start about as many stages early as there are, where
+  // the helpers' registers allow.
+  static constexpr int turn_stages = Tile::tile_m + w_count > 192 ? 1 : (Stages - 1) / 2;
+  static constexpr int turn_slabs = turn_stages * Tile::slabs;
   static constexpr int registers = promotion::registers + Tile::slabs * (col_count + 2);
 
   struct alignas(16) SlabScales {
@@ -38,19 +40,28 @@ struct ScaledMainloop {
     int slot = 0;
   };
 
-  // A lane's share of one operand's scales. Nothing touches the bits between `fetch` and `publish`.
-  template <int Count>
+  // A lane's share of one operand's scales. Nothing touches the bits between `fetch` and `publish`, and spare
+  // lanes repeat the last one's work. With a branch in `publish`, ptxas cannot tell that the old loads are
+  // done, and makes w's new ones wait for x's.
+  template <int Length>
   struct LaneScales {
-    const char* rows[Count];
-    uint32_t bits[turn_slabs][Count];
+    static_assert(Length < 32 || Length % 32 == 0);
+    static constexpr int count = ceil_div(Length, 32);
+    const char* rows[count];
+    uint32_t bits[turn_slabs][count];
 
-    PYTK_DEVICE void aim(const GroupFactors& from, int batch, int first, int limit) {
+    PYTK_DEVICE static int lane() { return min(kittens::laneid(), Length - 1); }
+
+    PYTK_DEVICE void aim(const GroupFactors& from, int batch, int first, int step, int limit) {
       const Factors& factors = from.factors;
 #pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        const int64_t index = batch * factors.batch_stride +
-                              (min(first + 32 * i, limit - 1) >> from.row_shift) * factors.row_stride;
+      for (int i = 0; i < count; ++i) {
+        const int row = min(first + (lane() + 32 * i) * step, limit - 1) >> from.row_shift;
+        const int64_t index = batch * factors.batch_stride + row * factors.row_stride;
         rows[i] = static_cast<const char*>(factors.data) + index * size_of(factors.type);
+        // An operand with no such scales has the type fp32, and keeps these.
+#pragma unroll
+        for (auto& slab : bits) slab[i] = __float_as_uint(1);
       }
     }
 
@@ -71,56 +82,55 @@ struct ScaledMainloop {
         // A slab past the end of K sums to zero, so any scale of its own rows will do.
         const int64_t index = min(first_group + slab, groups - 1) * k_stride;
 #pragma unroll
-        for (int i = 0; i < Count; ++i)
+        for (int i = 0; i < count; ++i)
           bits[slab][i] = load_bits(reinterpret_cast<const Bits*>(rows[i]) + index);
       }
     }
 
-    template <int Length>
-    PYTK_DEVICE void publish(float (&to)[Length], const Factors& factors, int slab) const {
+    PYTK_DEVICE void publish(float (&to)[Length], DType type, int slab) const {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        const int index = 32 * i + kittens::laneid();
-        if (index < Length) to[index] = factors.data ? factor_value(bits[slab][i], factors.type) : 1.f;
-      }
+      for (int i = 0; i < count; ++i) to[lane() + 32 * i] = select_factor_value(bits[slab][i], type);
     }
   };
 
   struct helper_state {
     int slot = 0, turn;
-    LaneScales<ceil_div(Tile::tile_m, 32)> x;
-    LaneScales<ceil_div(w_count, 32)> w;
+    LaneScales<Tile::tile_m> x;
+    LaneScales<w_count> w;
   };
 
   PYTK_DEVICE static void help_begin(const GemmGlobals& g, const TileWork& work, helper_state& state,
                                      int helper) {
-    const int lane = kittens::laneid();
     state.turn = helper * turn_stages;
-    state.x.aim(g.x_groups, work.batch, work.row + min(lane, Tile::tile_m - 1), work.end_row);
-    state.w.aim(g.w_groups, work.batch, work.col + min(lane, w_count - 1) * w_run, g.n);
+    state.x.aim(g.x_groups, work.batch, work.row, 1, work.end_row);
+    state.w.aim(g.w_groups, work.batch, work.col, w_run, g.n);
     fetch(g, work, state);
   }
 
   // Every helper calls this for every stage, once the stage is free and before it arrives on it.
   PYTK_DEVICE static void help_load(const GemmGlobals& g, const TileWork& work, helper_state& state,
                                     scratch_block& scratch, int iter, kittens::semaphore& arrived) {
+    const auto arrive = [&] {
+      __syncwarp();
+      if (elect_one()) kittens::arrive(arrived);
+      state.slot = next(state.slot);
+    };
+    if (iter < state.turn) return arrive();
 #pragma unroll
     for (int stage = 0; stage < turn_stages; ++stage) {
-      if (iter != state.turn + stage) continue;
+      const bool is_last = stage == turn_stages - 1;
+      if (!is_last && iter != state.turn + stage) continue;
 #pragma unroll
       for (int slab = 0; slab < Tile::slabs; ++slab) {
         SlabScales& to = scratch.ring[state.slot][slab];
-        state.x.publish(to.x, g.x_groups.factors, stage * Tile::slabs + slab);
-        state.w.publish(to.w, g.w_groups.factors, stage * Tile::slabs + slab);
+        state.x.publish(to.x, g.x_groups.factors.type, stage * Tile::slabs + slab);
+        state.w.publish(to.w, g.w_groups.factors.type, stage * Tile::slabs + slab);
       }
+      arrive();
+      if (!is_last) return;
     }
-    __syncwarp();
-    if (kittens::laneid() == 0) kittens::arrive(arrived);
-    state.slot = next(state.slot);
-    if (iter == state.turn + turn_stages - 1) {
-      state.turn += helper_warps * turn_stages;
-      fetch(g, work, state);
-    }
+    state.turn += helper_warps * turn_stages;
+    fetch(g, work, state);
   }
 
   PYTK_DEVICE static void pass(consumer_state& state) { state.slot = next(state.slot); }
