@@ -196,8 +196,8 @@ struct gemm_template {
       (Tile::swapped ? at.col : at.row) += 16 * uniform_warp_id();
       bool stores = at.row < work.end_row && at.col < g.n;
       if (g.schedule.cluster.k > 1) {
-        stores = SplitReduce<Tile>::run(g.schedule.cluster_size, stores, args.state.sums, args.scratch.split,
-                                        args.finish);
+        stores = SplitReduce<Tile>::template run<Mainloop::accumulation != Accumulation::direct>(
+            g.schedule.cluster_size, stores, args.state.sums, args.scratch.split, args.finish);
       }
       if (stores) Epilogue::finish(g, work, at, args.state.sums, args.scratch.epilogue);
       if (kittens::laneid() < 2) kittens::arrive(args.finish_finished);

@@ -42,6 +42,10 @@ struct SplitReduce {
   }
 
   // Returns whether this warp now holds whole sums. Warps that are not `wanted` only join the meeting.
+  //
+  // A vector store puts its first value in an even register, as wgmma does. `Crossed` swaps neighbours, so
+  // that a promoted total and its partial sum lie in different register banks and add at full rate.
+  template <bool Crossed>
   PYTK_DEVICE static bool run(const Divisor& split, bool wanted, typename Tile::sums& sums,
                               scratch_block& scratch, finish_block& block) {
     cluster_meet();
@@ -55,7 +59,7 @@ struct SplitReduce {
       const uint32_t arrived = in_block(shared_address(&scratch.parts_arrived[warp]), owner);
 #pragma unroll
       for (int quad = 0; quad < quads; ++quad)
-        send(to + quad * 32 * sizeof(Quad), sums.at + 4 * quad, arrived);
+        send<Crossed>(to + quad * 32 * sizeof(Quad), sums.at + 4 * quad, arrived);
       return false;
     }
     kittens::tma::cluster::wait(scratch.parts_arrived[warp], 0);
@@ -66,15 +70,16 @@ struct SplitReduce {
       for (int quad = 0; quad < quads; ++quad) {
         const Quad received = block.parts[part][quad][lane];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums.at[4 * quad + i] += received.at[i];
+        for (int i = 0; i < 4; ++i) sums.at[4 * quad + i] += received.at[i ^ Crossed];
       }
     }
     return true;
   }
 
  private:
+  template <bool Crossed>
   PYTK_DEVICE static void send(uint32_t to, const sum_type* four, uint32_t arrived) {
-    const auto word = [&](int i) { return reinterpret_cast<const uint32_t&>(four[i]); };
+    const auto word = [&](int i) { return reinterpret_cast<const uint32_t&>(four[i ^ Crossed]); };
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
             "r"(to),

@@ -152,21 +152,12 @@ struct ScaledMainloop {
     }
     state.slot = next(state.slot);
     promotion::promote(sums, a, b, release_stage, [&](float total, float partial, int slab, int i) {
-      if (!Tile::swapped && i == 0) {
-        for (float& scale : of_row[slab]) scale = not_before(partial, scale);
-      }
       const float col_scale = of_col[slab][Tile::swapped ? i / 4 * 2 + i % 2 : i / 4 * 8 / w_run];
       return __fmaf_rn(partial, __fmul_rn(of_row[slab][i / 2 % 2], col_scale), total);
     });
   }
 
  private:
-  // Returns `value`, which now seems to depend on `result`. Left free, ptxas multiplies the scales between
-  // the first wgmma and the second, and the tensor cores wait for shared memory.
-  PYTK_DEVICE static float not_before(float result, float value) {
-    return __uint_as_float(__float_as_uint(value) | (__float_as_uint(result) & (gridDim.z - 1)));
-  }
-
   PYTK_DEVICE static int next(int slot) { return slot == Stages - 1 ? 0 : slot + 1; }
 
   PYTK_DEVICE static void fetch(const GemmGlobals& g, const TileWork& work, helper_state& state) {
