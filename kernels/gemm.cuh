@@ -42,8 +42,9 @@ struct gemm_layout {
     typename Tile::sums sums;
     typename Mainloop::consumer_state mainloop;
     int warp;
-    int first_row;       // of this warpgroup, in operand a
-    int frees_in_block;  // the rank of the block whose stages this lane frees, or -1
+    int first_row;        // of this warpgroup, in operand a
+    int frees_in_block;   // the rank of the block whose stages this lane frees, or -1
+    uint32_t held_stage;  // the semaphore of the stage that wgmma may still be reading, or 0
   };
 };
 
@@ -167,12 +168,24 @@ struct gemm_template {
       args.state.frees_in_block = lane >= 2 ? -1 : in_pair(args.globals) ? lane : cluster_rank();
       asm volatile("" : "+r"(args.state.frees_in_block));  // or the K loop works it out afresh each time
       args.state.sums = {};
+      args.state.held_stage = 0;
+      if constexpr (Mainloop::frees_late) args.state.sums.pin();
     }
 
     PYTK_DEVICE static void compute(lcf::consumer_compute_args<layout> args) {
       Mainloop::step(args.state.sums, Inputs::operand_a(args), Inputs::operand_b(args), args.state.mainloop,
-                     args.scratch.mainloop,
-                     [&] { arrive_in_block(args.inputs_finished, args.state.frees_in_block); });
+                     args.scratch.mainloop, [&] {
+                       if constexpr (Mainloop::frees_late) {
+                         free_held_stage(args.state);
+                         args.state.held_stage = shared_address(&args.inputs_finished);
+                       } else {
+                         arrive_in_block(shared_address(&args.inputs_finished), args.state.frees_in_block);
+                       }
+                     });
+    }
+
+    PYTK_DEVICE static void free_held_stage(const typename layout::consumer_state& state) {
+      arrive_in_block(state.held_stage, state.held_stage ? state.frees_in_block : -1);
     }
 
     // The overlap driver asks. A warpgroup whose rows all lie past the edge leaves the tensor cores to the
@@ -186,12 +199,16 @@ struct gemm_template {
 
     PYTK_DEVICE static void pass(lcf::consumer_compute_args<layout> args) {
       Mainloop::pass(args.state.mainloop);
-      arrive_in_block(args.inputs_finished, args.state.frees_in_block);
+      arrive_in_block(shared_address(&args.inputs_finished), args.state.frees_in_block);
     }
 
     PYTK_DEVICE static void finish(lcf::consumer_finish_args<layout> args) {
       const GemmGlobals& g = args.globals;
       const TileWork& work = args.common.work;
+      if constexpr (Mainloop::frees_late) {
+        Mainloop::drain(args.state.sums);
+        free_held_stage(args.state);
+      }
       tma::Corner at{work.col, work.row, work.batch};
       (Tile::swapped ? at.col : at.row) += 16 * uniform_warp_id();
       bool stores = at.row < work.end_row && at.col < g.n;

@@ -25,10 +25,10 @@ PYTK_DEVICE void cluster_meet() {
 PYTK_DEVICE void publish_semaphores() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Lanes whose rank is negative do nothing. A predicate, unlike a branch, keeps the warp provably converged.
-PYTK_DEVICE void arrive_in_block(kittens::semaphore& semaphore, int rank) {
+PYTK_DEVICE void arrive_in_block(uint32_t semaphore, int rank) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ge.s32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(
-          in_block(shared_address(&semaphore), rank)),
+          in_block(semaphore, rank)),
       "r"(rank)
       : "memory");
 }

@@ -21,6 +21,7 @@ struct ScaledMainloop {
   using promotion = PromotedMainloop<Tile>;
   static constexpr Accumulation accumulation = Accumulation::scaled;
   static constexpr int helper_warps = 3;
+  static constexpr bool frees_late = false;
   // Rows of w that are sure to share a scale, wherever the tile starts.
   static constexpr int w_run = Tile::swapped ? 1 : std::gcd(Tile::tile_n, scale_group);
   static constexpr int w_count = Tile::tile_n / w_run, col_count = Tile::swapped ? Tile::cols / 4 : w_count;

@@ -8,6 +8,8 @@ namespace pytk {
 // each stage, so that the ring can never lap one of them.
 struct UnaidedMainloop {
   static constexpr int helper_warps = 0;
+  // Whether `step` leaves wgmma running, so that its release frees the stage before its own.
+  static constexpr bool frees_late = false;
   struct scratch_block {};
   struct consumer_state {};
   struct helper_state {};

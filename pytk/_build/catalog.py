@@ -117,7 +117,7 @@ class GemmKernel:
         x_type, w_type, inputs = self._types_and_inputs()
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
         flags = f"{shape.swapped}, {self.w_transposed}".lower()
-        mainloop = f"{self.mainloop.title()}Mainloop<tile{f', {shape.stages}' * (self.mainloop == 'scaled')}>"
+        mainloop = f"{self.mainloop.title()}Mainloop<tile{f', {shape.stages}' * (self.mainloop in ('scaled', 'decoded'))}>"
         return f"""
 namespace {self.name} {{
 using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
