@@ -69,9 +69,9 @@ struct gemm_template {
   // Each warp frees a stage in both blocks of a pair, or twice in its own when it has no partner.
   static constexpr int CONSUMER_BARRIER_ARRIVALS = 2 * Tile::warps;
 
-  static constexpr GemmTraits traits{Tile::x_type,  Tile::w_type,      Inputs::nvfp4, Mainloop::accumulation,
-                                     Tile::tile_m,  Tile::tile_n,      Tile::tile_k,  Stages,
-                                     Tile::swapped, Tile::w_transposed};
+  static constexpr GemmTraits traits{
+      Tile::x_type, Tile::w_type, Inputs::nvfp4, Mainloop::accumulation, Tile::tile_m,        Tile::tile_n,
+      Tile::tile_k, Stages,       Tile::swapped, Tile::w_transposed,     Mainloop::frees_late};
 
   PYTK_DEVICE static bool in_pair(const GemmGlobals& g) {
     return Inputs::nvfp4 != Nvfp4Operands::both && g.schedule.cluster.m + g.schedule.cluster.n > 2;

@@ -31,6 +31,7 @@ struct GemmTraits {
   int tile_m, tile_n, tile_k, stages;
   bool swapped;       // w is wgmma's 64-row operand
   bool w_transposed;  // w is stored [K, N]
+  bool frees_late;    // wgmma runs on while the next stage is prepared
 };
 
 struct Output {

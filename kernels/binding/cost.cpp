@@ -9,35 +9,37 @@
 namespace pytk {
 namespace {
 
-// Fitted on an H100 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000. Times are in
-// cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
-constexpr double start_us = 1.1;
-constexpr double pair_us = 0.638;
-constexpr double early_start_us = 0.836;
-constexpr double per_read_row = 0.606;
-constexpr double per_loaded_row = 1.88;
-constexpr double per_stage = 156;
-constexpr double per_promoted_col = 0.316;
-constexpr double per_scaled_col = 1.14;
-constexpr double per_swapped_scaled_col = 3.66;
-constexpr double per_decoded_row = 2.63;
-constexpr double per_decoded_col = 3;
-constexpr double decoding_latency = 227;
-constexpr double load_latency = 1890;
-constexpr double per_tile = 2560;
-constexpr double per_output = 0.128;
-constexpr double per_swapped_output = 0.00728;
-constexpr double per_split = 911;
-constexpr double per_split_col = 4.08;
-constexpr double exposed_finish = 0.6;
-constexpr double l2_megabytes_per_us = 12.4;
-constexpr double memory_efficiency = 1.01;
-constexpr double rereading = 0.813;
-constexpr double exposed_output = 0.557;
-constexpr double throttling = 0.212;
-constexpr double slab_hardness = 8.25;
-constexpr double call_hardness = 3.04;
-constexpr double cycles_per_us = 1910;
+// Fitted on an H100 and an H200 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000, by
+// tools/fit_cost_model.py. The fit aims at the right ranking, so a constant alone is no measurement. Times
+// are in cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
+constexpr double start_us = 1.21;
+constexpr double pair_us = 0.482;
+constexpr double early_start_us = 0.683;
+constexpr double crowding = 0.144;
+constexpr double per_read_row = 1.09;
+constexpr double per_loaded_row = 2.27;
+constexpr double per_stage = 108;
+constexpr double per_promoted_col = 0.887;
+constexpr double per_scaled_col = 0.918;
+constexpr double per_swapped_scaled_col = 2.63;
+constexpr double per_decoded_row = 2.98;
+constexpr double per_decoded_col = 7.32;
+constexpr double decoding_latency = 196;
+constexpr double load_latency = 444;
+constexpr double per_tile = 2070;
+constexpr double per_output = 0.148;
+constexpr double per_swapped_output = 0.0268;
+constexpr double per_split = 763;
+constexpr double per_split_col = 5;
+constexpr double exposed_finish = 1.02;
+constexpr double l2_megabytes_per_us = 14.2;
+constexpr double memory_efficiency = 1.24;
+constexpr double rereading = 1.07;
+constexpr double exposed_output = 0.67;
+constexpr double throttling = 0.0627;
+constexpr double slab_hardness = 3.73;
+constexpr double call_hardness = 2.22;
+constexpr double cycles_per_us = 1950;
 
 double soft_max(double hardness, std::initializer_list<double> times) {
   double sum = 0;
@@ -62,16 +64,20 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const double turns =
       work.groups > 1 ? std::max(1., patches / config.clusters + 0.5) : std::ceil(patches / config.clusters);
   const bool shares_sms = std::min<double>(config.clusters, patches) > machine.resident[1][cluster.size()];
-  const double neighbours = shares_sms ? 2 : 1;
+  // Blocks of large clusters often land on one SM if they fit, even while others are idle.
+  const bool may_share = config.kernel->info.blocks_per_sm > 1;
+  const double neighbours = shares_sms ? 2 : may_share && cluster.size() > 2 ? 1 + crowding : 1;
 
   const bool scaled = traits.accumulation == Accumulation::scaled,
              promoted = traits.accumulation != Accumulation::direct;
   const bool decodes = traits.nvfp4 != Nvfp4Operands::none, decodes_x = traits.nvfp4 == Nvfp4Operands::both;
   const double decoding = decodes * rows * per_decoded_row + decodes_x * cols * per_decoded_col;
   const double tensor = rows * cols / 32;
-  const double chain = std::max(2 * cols, cols + 64) + per_stage / stage_slabs + decodes * decoding_latency +
-                       cols * (promoted * per_promoted_col +
-                               scaled * (per_scaled_col + traits.swapped * per_swapped_scaled_col));
+  const double multiplying = std::max(2 * cols, cols + 64);
+  const double between = per_stage / stage_slabs + decodes * decoding_latency +
+                         cols * (promoted * per_promoted_col +
+                                 scaled * (per_scaled_col + traits.swapped * per_swapped_scaled_col));
+  const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
   const double slab = soft_max(
       slab_hardness, {neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * per_read_row,
                       neighbours * decoding, neighbours * (x_rows + w_rows) * per_loaded_row, chain,
@@ -94,7 +100,9 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const double output_bytes = double(work.batches) * work.m * work.n * work.out_bytes;
   const double memory_us =
       (input_bytes + exposed_output * output_bytes) / (machine.bytes_per_us * memory_efficiency);
-  const bool starts_early = config.kernel->info.blocks_per_sm > 1 && !shares_sms;
+  // The share of its clusters that find room while a call like it still runs.
+  const double room = machine.resident[config.kernel->info.blocks_per_sm][cluster.size()];
+  const double starts_early = std::clamp(room / config.clusters - 1, 0., 1.);
   return start_us + (cluster.m * cluster.n > 1) * pair_us - starts_early * early_start_us +
          soft_max(call_hardness, {sm_us, l2_us, memory_us}) + finish / cycles_per_us;
 }

@@ -5,6 +5,9 @@
 namespace pytk {
 namespace {
 
+// A row of prepacked pieces has 2K words, and the copy engine's coordinates are 32-bit.
+constexpr int64_t max_nvfp4_k = 1'000'000'000;
+
 constexpr char code_types[] = "packed e2m1 (torch.uint8 or torch.float4_e2m1fn_x2)";
 
 void require_scales(const Tensor& codes, const Tensor& scales, const char* name) {
@@ -86,13 +89,15 @@ void read_nvfp4_sizes(const GemmCall& call, Problem& problem) {
   problem.batched = w.dims() == 3;
   problem.n = call.prepacked ? call.prepacked->n : w.sizes[-2];
   problem.k = call.prepacked ? call.prepacked->k : 2 * std::min(w.sizes[-1], max_extent);
+  if (problem.k > max_nvfp4_k)
+    fail<ValueError>(w.name, " of shape ", w.sizes.str(), " is too large: K must be at most ", max_nvfp4_k);
   if (problem.k % nvfp4_block) {
     fail<ValueError>(
         w.name, " has K = ", problem.k, " (shape ", w.sizes.str(),
         ", two values to a byte); K must be a multiple of 16, since each group of 16 shares a scale");
   }
   const int64_t x_k = std::min(x.sizes[-1], max_extent) * (holds_codes(x.type) ? 2 : 1);
-  if (x_k != problem.k && problem.k <= max_extent) {
+  if (x_k != problem.k) {
     fail<ValueError>(x.name, " has K = ", x_k, " (shape ", x.sizes.str(), ") but ", w.name,
                      " has K = ", problem.k, "; packed e2m1 holds two values in each element");
   }

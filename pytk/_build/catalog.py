@@ -117,7 +117,8 @@ class GemmKernel:
         x_type, w_type, inputs = self._types_and_inputs()
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
         flags = f"{shape.swapped}, {self.w_transposed}".lower()
-        mainloop = f"{self.mainloop.title()}Mainloop<tile{f', {shape.stages}' * (self.mainloop in ('scaled', 'decoded'))}>"
+        stages = f", {shape.stages}" if self.mainloop in ("scaled", "decoded") else ""
+        mainloop = f"{self.mainloop.title()}Mainloop<tile{stages}>"
         return f"""
 namespace {self.name} {{
 using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;

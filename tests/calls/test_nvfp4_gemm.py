@@ -263,6 +263,7 @@ def zeros(*shape, dtype=torch.uint8):
     [
         ({"w": zeros(8, 116), "x": zeros(4, 232).half()}, ValueError, "K = 232.*group of 16"),
         ({"w": zeros(8, 32).half()}, TypeError, "w must be packed e2m1"),
+        ({"w": zeros(8, 1).expand(8, 2**29)}, ValueError, "K must be at most 1000000000"),
         ({"w": zeros(32)}, ValueError, r"w must be \[N, K/2\]"),
         ({"w": zeros(2, 8, 32)}, ValueError, r"x must be \[2, M, K\]"),
         ({"w_scale": None}, TypeError, "needs w_scale"),

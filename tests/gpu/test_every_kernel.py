@@ -1,13 +1,11 @@
 """Every kernel in every cluster shape, and both sides of every point where the planner changes its mind."""
 
-import os
-import shutil
 
 import oracle
 import pytest
 import torch
 from every_kernel import FAMILIES, check_every_config, configs, run_forced
-from inputs import E4M3, OUT_TYPES, assert_runs, bits, normal, ternary
+from inputs import E4M3, OUT_TYPES, bits, normal, ternary
 
 import pytk
 
@@ -77,52 +75,3 @@ def test_long_runs_repeat_their_bits():
     x, w = normal(3000, 4096, device="cuda"), normal(5000, 4096, device="cuda")
     first = bits(pytk.fp8_gemm(x, w)).cuda()
     assert all(torch.equal(pytk.fp8_gemm(x, w).view(torch.uint8), first) for _ in range(100))
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean():
-    """With torch's caching off, each tensor is an allocation of exactly its size."""
-    report = assert_runs(
-        """
-        import torch, pytk
-        from every_kernel import FAMILIES, NVFP4_X_TYPES, configs, nvfp4_call, run_forced
-        from inputs import ternary
-
-        def factors(m, n):
-            sizes = {"x_scale": m, "w_scale": n, "bias": n}
-            return {name: torch.ones(size).cuda() for name, size in sizes.items()}
-
-        w = ternary(1536, 4096, device="cuda")
-        for m in 8352, 1, 129:
-            pytk.fp8_gemm(ternary(m, 4096, device="cuda"), w, **factors(m, 1536))
-        wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
-        for family in FAMILIES:
-            for offsets, batch in (None, ()), (wild, (4,)):
-                x, w = family.operands(ternary, 197, 267, 528, "cuda", (), batch)
-                out, bias = torch.empty(197, 267).cuda(), torch.ones(267).cuda()
-                call = family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets)
-                for config in configs(call):
-                    if config.cluster[2] <= 2:
-                        run_forced(call, config)
-        for granularity in "tensor", "row", "group", "block":
-            for cols in 333, 2048, 40000:
-                t = torch.randn(131, cols).bfloat16().cuda()
-                pytk.dequantize(*pytk.quantize(t, torch.int8, granularity))
-        for x_type in NVFP4_X_TYPES:
-            for layout in "linear", "blocked", "prepacked":
-                call = nvfp4_call(x_type, layout, (), 197, 267, 528, "cuda")[0]
-                for config in configs(call):
-                    if config.cluster[2] <= 2:
-                        run_forced(call, config)
-        for k in 48, 2080:
-            t = torch.randn(13, k).half().cuda()
-            codes, scale, factor = pytk.quantize_nvfp4(t)
-            pytk.dequantize_nvfp4(codes, scale, factor)
-            pytk.nvfp4_gemv(codes, codes[-1], a_scale=scale, b_scale=scale[-1])
-            pytk.nvfp4_gemv(codes, t[-1], a_scale=pytk.to_blocked_scales(scale))
-        torch.cuda.synchronize()
-        """,
-        prefix=["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pytk"],
-        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-    )
-    assert "ERROR SUMMARY: 0 errors" in report

@@ -1,0 +1,80 @@
+"""compute-sanitizer's memcheck over every kernel. With torch's caching off, each tensor is an allocation of
+exactly its size."""
+
+import os
+import shutil
+import textwrap
+
+import pytest
+from inputs import assert_runs
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+]
+
+HEAD = """
+import torch, pytk
+from every_kernel import FAMILIES, NVFP4_X_TYPES, configs, nvfp4_call, run_forced
+from inputs import ternary
+
+def run_configs(call):
+    for config in configs(call):
+        if config.cluster[2] <= 2:
+            run_forced(call, config)
+"""
+
+
+def assert_clean(code):
+    report = assert_runs(
+        f"{HEAD}{textwrap.dedent(code)}\ntorch.cuda.synchronize()",
+        prefix=["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pytk"],
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+    )
+    assert "ERROR SUMMARY: 0 errors" in report
+
+
+@pytest.mark.parametrize("third", range(3))
+def test_every_gemm_with_and_without_wild_offsets(third):
+    assert_clean(
+        f"""
+        wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
+        for family in FAMILIES[{third}::3]:
+            for offsets, batch in (None, ()), (wild, (4,)):
+                x, w = family.operands(ternary, 197, 267, 528, "cuda", (), batch)
+                out, bias = torch.empty(197, 267).cuda(), torch.ones(267).cuda()
+                run_configs(family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets))
+        """
+    )
+
+
+def test_exact_size_scales_and_the_quantisers():
+    assert_clean(
+        """
+        w = ternary(1536, 4096, device="cuda")
+        for m in 8352, 1, 129:
+            sizes = {"x_scale": m, "w_scale": 1536, "bias": 1536}
+            factors = {name: torch.ones(size).cuda() for name, size in sizes.items()}
+            pytk.fp8_gemm(ternary(m, 4096, device="cuda"), w, **factors)
+        for granularity in "tensor", "row", "group", "block":
+            for cols in 333, 2048, 40000:
+                t = torch.randn(131, cols).bfloat16().cuda()
+                pytk.dequantize(*pytk.quantize(t, torch.int8, granularity))
+        """
+    )
+
+
+def test_nvfp4():
+    assert_clean(
+        """
+        for x_type in NVFP4_X_TYPES:
+            for layout in "linear", "blocked", "prepacked":
+                run_configs(nvfp4_call(x_type, layout, (), 197, 267, 528, "cuda")[0])
+        for k in 48, 2080:
+            t = torch.randn(13, k).half().cuda()
+            codes, scale, factor = pytk.quantize_nvfp4(t)
+            pytk.dequantize_nvfp4(codes, scale, factor)
+            pytk.nvfp4_gemv(codes, codes[-1], a_scale=scale, b_scale=scale[-1])
+            pytk.nvfp4_gemv(codes, t[-1], a_scale=pytk.to_blocked_scales(scale))
+        """
+    )
