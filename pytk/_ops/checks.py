@@ -1,5 +1,7 @@
 """Checks for the calls whose arguments Python reads. The GEMMs' are in the binding."""
 
+from numbers import Real
+
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -28,8 +30,8 @@ def check_device(name: str, tensor: torch.Tensor, owner_name: str, owner: torch.
 
 
 def scale_as_tensor(name: str, scale: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:
-    if isinstance(scale, (int, float)) and not isinstance(scale, bool):
-        scale = torch.full((), scale, dtype=torch.float32, device=data.device)
+    if isinstance(scale, (int, float, Real)) and not isinstance(scale, bool):
+        scale = torch.full((), float(scale), dtype=torch.float32, device=data.device)
     check_tensor(name, scale, WIDE_TYPES)
     assert isinstance(scale, torch.Tensor)
     check_device(name, scale, "data", data)

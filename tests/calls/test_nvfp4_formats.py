@@ -68,7 +68,7 @@ def test_a_value_that_is_not_finite_makes_the_global_scale_nan(device, poison):
 def test_dequantize_every_code_with_every_scale(device, dtype):
     codes = torch.arange(256, dtype=torch.uint8, device=device).repeat(256, 1)
     scale = codes.T[:, :32].contiguous().view(E4M3)
-    for factor in (None, 0.3, torch.rand(256, device=device).bfloat16()):
+    for factor in (None, np.float32(0.3), torch.rand(256, device=device).bfloat16()):
         column = 1 if factor is None else oracle.values(factor).reshape(-1, 1)
         exact = oracle.rounded(nvfp4_oracle.decode(codes, scale) * column, torch.float32)
         for data, given in itertools.product(

@@ -244,6 +244,16 @@ def test_compiled(device):
         oracle.assert_exact(out, x, w.values(), w_scale=0.5)
 
 
+@pytest.mark.parametrize("half", X_KINDS[:2], ids=str)
+def test_autocast_changes_nothing(device, half):
+    w, x = Operand.random(8, 32, device=device), ternary(2, 32, device=device, dtype=half)
+    with torch.autocast(device):
+        out = pytk.nvfp4_gemm(x, pytk.pack_nvfp4(*w))
+        again = pytk.dequantize_nvfp4(*pytk.quantize_nvfp4(x), dtype=half)
+    oracle.assert_exact(out, x, w.values())
+    assert out.dtype == half and torch.equal(again, x)
+
+
 def test_backward_raises(device):
     w, x = (
         Operand.random(8, 32, device=device),

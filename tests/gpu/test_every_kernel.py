@@ -1,6 +1,5 @@
 """Every kernel in every cluster shape, and both sides of every point where the planner changes its mind."""
 
-
 import oracle
 import pytest
 import torch

@@ -10,14 +10,15 @@ from pytk._ops.nvfp4.packed import unpack
 from pytk._ops.plain import round_to
 
 _SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+_VALUES = _SIZES + [-size for size in _SIZES]
+_BYTE_VALUES = [(low, high) for high in _VALUES for low in _VALUES]
 # Times the least scale, it is still a normal number.
 SMALLEST_GLOBAL_SCALE = 2.0**-117
 
 
 def decode(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Codes times their linear scales. The products are exact in fp16, bf16 and fp32."""
-    values = torch.tensor(_SIZES + [-size for size in _SIZES], dtype=dtype, device=codes.device)
-    low_and_high = torch.cartesian_prod(values, values).flip(1)
+    low_and_high = torch.tensor(_BYTE_VALUES, dtype=dtype, device=codes.device)
     blocks = low_and_high[codes.view(torch.uint8).int()].reshape(*scale.shape, BLOCK)
     return blocks.mul_(scale.to(dtype)[..., None]).flatten(-2)
 
