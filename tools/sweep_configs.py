@@ -1,4 +1,4 @@
-"""Times the planner's candidates on a GPU, to check or refit kernels/binding/cost.cpp.
+"""Times the planner's candidates on a GPU, to check the cost model or to feed fit_cost_model.py.
 
     python tools/sweep_configs.py e4m3 16,4096,4096 600,6144,4096 --json sweep.json
 
@@ -113,7 +113,8 @@ def main() -> None:
             f"{times[best] / times[chosen]:.2f}",
         )
     if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
+        sweep = {"card": torch.cuda.get_device_name(), "kind": arguments.kind, "microseconds": results}
+        arguments.json.write_text(json.dumps(sweep, indent=1))
 
 
 if __name__ == "__main__":

@@ -55,9 +55,9 @@ def _draw_ratios(axes: Any, suite: Suite, rows: list[Row]) -> None:
 
 def _draw_sweep(axes: Any, suite: Suite, rows: list[Row]) -> None:
     for name in rows[0].microseconds:
-        axes.loglog(
-            [row.shape[0] for row in rows], [row.microseconds[name] for row in rows], ".-", label=name
-        )
+        times = [row.microseconds[name] for row in rows]
+        # A legend hides labels that start with an underscore.
+        axes.loglog([row.shape[0] for row in rows], times, ".-", label=name.lstrip("_"))
     axes.set(xlabel="M", ylabel="microseconds")
     axes.set_title(f"{suite.name}: N = K = 4096", fontsize=10)
     axes.legend(fontsize=8)

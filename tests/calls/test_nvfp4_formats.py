@@ -153,3 +153,17 @@ def test_misuse():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_the_stored_layout_is_the_documented_one():
+    w = Operand.random(16, 64, device="cpu")
+    state = pytk.pack_nvfp4(*w).state_dict()
+    packed, plain = (
+        torch.stack([codes & 15, codes >> 4], -1).flatten(-2) for codes in (state["codes"], w.codes)
+    )
+    for h, g, c, p, t, z in itertools.product(*map(range, (2, 8, 2, 4, 4, 2))):
+        assert (
+            packed[0, 128 * g + 32 * t + 16 * c + 8 * h + 4 * z + p]
+            == plain[8 * h + g, 32 * c + 8 * p + 2 * t + z]
+        )
+        assert state["scales"][0, 8 * g + 2 * t + h].float() == w.scale[8 * h + g, t].float()
