@@ -1,4 +1,4 @@
-// To and from NVFP4. Two neighbouring threads share each block of 16. pytk/_ops/nvfp4_quantize.py gives the
+// To and from NVFP4. Two neighbouring threads share each block of 16. pytk/_ops/nvfp4/plain.py gives the
 // same bits.
 #pragma once
 
