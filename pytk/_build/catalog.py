@@ -158,21 +158,18 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
 
 
 def _quantize_source() -> str:
-    kernels = {
-        name: (f"{name}<T>", 256)
-        for name in ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
-    }
-    kernels |= {name: (f"{name}<T>", 256) for name in ("quantize_nvfp4", "dequantize_nvfp4")}
+    by_patch = ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
+    kernels = {name: (f"{name}<T>", 256) for name in (*by_patch, "quantize_nvfp4", "dequantize_nvfp4")}
     kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
     for team, threads in ((32, 256), (128, 128), (256, 256), (512, 512), (1024, 1024)):
         kernels[f"quantize_rows_{team}"] = (f"quantize_rows<T, {team}, {threads}>", threads)
     added = [
-        f'    add_kernel<{template.replace("<T", f"<{cuda_type}")}>("{name}_{torch_name}", {threads}),\n'
+        (template.replace("<T", f"<{cuda_type}"), f"{name}_{torch_name}", str(threads))
         for torch_name, cuda_type in (("float32", "float"), ("float16", "half"), ("bfloat16", "nv_bfloat16"))
         for name, (template, threads) in kernels.items()
         if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
-    return _head("quantize/nvfp4.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
+    return _plain_kernels_source("quantize/nvfp4.cuh", added)
 
 
 def _gemv_source() -> str:
@@ -182,11 +179,19 @@ def _gemv_source() -> str:
         "bfloat16": "DType::bf16, false",
     }
     added = [
-        f'    add_kernel<gemv<{arguments}, {blocks}>>("gemv_{vector}_by_{16 * blocks}", 32 * gemv_warps),\n'
+        (f"gemv<{arguments}, {blocks}>", f"gemv_{vector}_by_{16 * blocks}", "32 * gemv_warps")
         for vector, arguments in vectors.items()
         for blocks in (1, 2)
     ]
-    return _head("gemv.cuh") + f"const bool added[] = {{\n{''.join(added)}}};\n"
+    return _plain_kernels_source("gemv.cuh", added)
+
+
+def _plain_kernels_source(header: str, kernels: list[tuple[str, str, str]]) -> str:
+    """For kernels that need no driver. Each is a function, its name and its threads."""
+    added = "".join(
+        f'    add_kernel<{function}>("{name}", {threads}),\n' for function, name, threads in kernels
+    )
+    return _head(header) + f"const bool added[] = {{\n{added}}};\n"
 
 
 def _head(header: str) -> str:

@@ -19,6 +19,10 @@ def round_up(count: int, step: int) -> int:
     return (count + step - 1) // step * step
 
 
+def two_to_a_byte(nibbles: torch.Tensor) -> torch.Tensor:
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
 def padded_bytes(matrices: torch.Tensor, row_step: int, col_step: int) -> torch.Tensor:
     rows, cols = matrices.shape[-2:]
     return torch.nn.functional.pad(matrices.view(torch.uint8), (0, -cols % col_step, 0, -rows % row_step))

@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 
 from pytk._ops.checks import check_device, check_tensor
-from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, linear_scales, padded_bytes, round_up
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, linear_scales, padded_bytes, round_up, two_to_a_byte
 
 _VERSION = 1
 _PIECE_ROWS, _SLAB = 16, 64
@@ -22,7 +22,7 @@ _SCALE_AXES = {"half": 2, "quad": 8, "lane": 4}
 def _move_nibbles(codes: torch.Tensor, source: str, target: str) -> torch.Tensor:
     nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     moved = rearrange(nibbles, f"{source} -> {target}", **_CODE_AXES)
-    return (moved[..., 0::2] | moved[..., 1::2] << 4).contiguous()
+    return two_to_a_byte(moved).contiguous()
 
 
 class PackedNvfp4:

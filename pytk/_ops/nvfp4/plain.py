@@ -5,7 +5,7 @@ from einops import rearrange
 
 import pytk._C as _C
 from pytk._ops.call import GEMM, NVFP4_GEMV, GemmCall
-from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales, two_to_a_byte
 from pytk._ops.nvfp4.packed import unpack
 from pytk._ops.plain import round_to
 
@@ -37,7 +37,7 @@ def encode(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     for code in range(1, len(_SIZES)):
         halfway = (_SIZES[code - 1] + _SIZES[code]) / 2
         codes += size > halfway if code % 2 else size >= halfway
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).flatten(-2), scale, global_scale
+    return two_to_a_byte(codes).flatten(-2), scale, global_scale
 
 
 def as_16_bit_call(call: GemmCall, checked: _C._CheckedGemm, out: torch.Tensor) -> GemmCall:
