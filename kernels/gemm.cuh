@@ -9,7 +9,7 @@
 #include "epilogue/tile_store.cuh"
 #include "hopper/tile.cuh"
 #include "inputs/dense.cuh"
-#include "inputs/nvfp4.cuh"
+#include "inputs/nvfp4_pair.cuh"
 #include "mainloop/decoded.cuh"
 #include "mainloop/direct.cuh"
 #include "mainloop/promoted.cuh"
@@ -40,6 +40,7 @@ struct gemm_layout {
   };
   struct consumer_state {
     typename Tile::sums sums;
+    typename Inputs::consumer_state inputs;
     typename Mainloop::consumer_state mainloop;
     int warp;
     int first_row;        // of this warpgroup, in operand a
@@ -54,24 +55,30 @@ struct gemm_template {
 
   // Large accumulators need registers that only a whole producer warpgroup can give up. The overlap driver
   // moves them; the tiles that ThunderKittens' driver runs are small enough to do without.
-  static constexpr bool borrows_registers = Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers > 96);
+  static constexpr bool borrows_registers =
+      Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers > 96) || Inputs::helper_warps;
   static constexpr int PRODUCER_REGISTERS = !borrows_registers                          ? 0
+                                            : Inputs::helper_warps                      ? 96
                                             : Tile::warps > 8 || Mainloop::helper_warps ? 56
                                                                                         : 40;
-  static constexpr int CONSUMER_REGISTERS =
-      !borrows_registers ? 0
-                         : ((Tile::warps > 8 ? 512 : 504) - PRODUCER_REGISTERS) / (Tile::warps / 4) / 8 * 8;
 
   static constexpr int NUM_BLOCKS = BlocksPerSm, INPUT_PIPE_STAGES = Stages;
   static constexpr int NUM_CONSUMER_WARPS = Tile::warps,
                        NUM_PRODUCER_WARPS =
-                           borrows_registers ? 4 : 1 + Mainloop::helper_warps + Inputs::helper_warps;
+                           std::max(4 * borrows_registers, 1 + Mainloop::helper_warps + Inputs::helper_warps);
+  // What a thread of each warpgroup starts with, added up. Registers come in eights.
+  static constexpr int warpgroups = ceil_div(NUM_CONSUMER_WARPS + NUM_PRODUCER_WARPS, 4),
+                       pooled_registers = 512 / warpgroups / 8 * 8 * warpgroups;
+  static constexpr int CONSUMER_REGISTERS =
+      borrows_registers *
+      ((pooled_registers - NUM_PRODUCER_WARPS / 4 * PRODUCER_REGISTERS) / (Tile::warps / 4) / 8 * 8);
   // Each warp frees a stage in both blocks of a pair, or twice in its own when it has no partner.
   static constexpr int CONSUMER_BARRIER_ARRIVALS = 2 * Tile::warps;
 
   static constexpr GemmTraits traits{
-      Tile::x_type, Tile::w_type, Inputs::nvfp4, Mainloop::accumulation, Tile::tile_m,        Tile::tile_n,
-      Tile::tile_k, Stages,       Tile::swapped, Tile::w_transposed,     Mainloop::frees_late};
+      Tile::x_type,  Tile::w_type,       Inputs::nvfp4,        Mainloop::accumulation,
+      Tile::tile_m,  Tile::tile_n,       Tile::tile_k,         Stages,
+      Tile::swapped, Tile::w_transposed, Mainloop::frees_late, Inputs::permutes_k};
 
   PYTK_DEVICE static bool in_pair(const GemmGlobals& g) {
     return Inputs::nvfp4 != Nvfp4Operands::both && g.schedule.cluster.m + g.schedule.cluster.n > 2;
@@ -84,7 +91,6 @@ struct gemm_template {
       Inputs::prefetch_maps(g);
       if (g.out.tma_cols) tma::prefetch_map(g.out_map);
     }
-    Inputs::prepare(scratch.inputs);
     if (g.schedule.cluster_size.value > 1) {
       if (warp < NUM_CONSUMER_WARPS) SplitReduce<Tile>::prepare(g.schedule.cluster.k, scratch.split);
       publish_semaphores();
@@ -124,7 +130,12 @@ struct gemm_template {
   struct producer {
     PYTK_DEVICE static void setup(lcf::producer_setup_args<layout> args) {
       const int helper = uniform_warp_id() - NUM_CONSUMER_WARPS - 1;
-      if (helper >= 0) Mainloop::help_begin(args.globals, args.common.work, args.state.mainloop, helper);
+      if (helper < 0) return;
+      if constexpr (Inputs::helper_warps) {
+        Inputs::help_begin(args, helper);
+      } else {
+        Mainloop::help_begin(args.globals, args.common.work, args.state.mainloop, helper);
+      }
     }
 
     PYTK_DEVICE static void load(lcf::producer_load_args<layout> args) {
@@ -137,7 +148,6 @@ struct gemm_template {
         Mainloop::help_load(args.globals, args.common.work, args.state.mainloop, args.scratch.mainloop,
                             args.iter, args.inputs_arrived);
       }
-      Inputs::advance(args.state.inputs);
     }
 
     PYTK_DEVICE static void start_copies(lcf::producer_load_args<layout>& args) {
@@ -167,6 +177,7 @@ struct gemm_template {
       args.state.first_row = args.state.warp / 4 * 64;
       args.state.frees_in_block = lane >= 2 ? -1 : in_pair(args.globals) ? lane : cluster_rank();
       asm volatile("" : "+r"(args.state.frees_in_block));  // or the K loop works it out afresh each time
+      Inputs::begin(args);
       args.state.sums = {};
       args.state.held_stage = 0;
       if constexpr (Mainloop::frees_late) args.state.sums.pin();

@@ -47,7 +47,8 @@ int add_workload(const char* kind, int m, int n, int k, int groups, double bytes
                       .n = n,
                       .k = k,
                       .groups = groups,
-                      .may_split_k = true};
+                      .may_split_k = true,
+                      .permutes_k = name == "nvfp4-both"};
   Machine machine = Machine::modelled(132);
   machine.bytes_per_us = bytes_per_us;
   for (const Config& config : candidates(work, machine, kernels)) {

@@ -32,6 +32,7 @@ struct GemmTraits {
   bool swapped;       // w is wgmma's 64-row operand
   bool w_transposed;  // w is stored [K, N]
   bool frees_late;    // wgmma runs on while the next stage is prepared
+  bool permutes_k;    // a packed x is decoded in the order of w's plain rows
 };
 
 struct Output {

@@ -24,6 +24,9 @@ inline constexpr int piece_rows = 16, piece_code_bytes = 512, piece_scale_bytes 
 // The copy engine moves no less than this of a row of linear scales.
 inline constexpr int linear_scale_box = 16;
 
+// A packed x is fetched and decoded by single warps, in shares of this size.
+inline constexpr int share_rows = 32, share_slabs = 2;
+
 struct TiledScales {
   Nvfp4Layout layout;
   int batch_step;
@@ -33,7 +36,7 @@ struct Nvfp4GemmGlobals : GemmGlobals {
   CUtensorMap x_scale_map, w_scale_map;  // x's is set only where x is NVFP4
   TiledScales x_blocks, w_blocks;
   int k_blocks;
-  int x_bytes;  // what an NVFP4 x adds to a stage; stage_bytes leaves it out
+  int share_bytes;
 };
 
 // Batches of byte matrices, or of blocked scales, whose row_stride then steps over 128 rows.
@@ -46,8 +49,8 @@ struct ByteMatrices {
 // A warp takes this many rows of a GEMV's matrix, and a block at most this many warps.
 inline constexpr int gemv_rows = 8, gemv_warps = 8;
 
-// A 16-bit vector takes more registers than a coded one.
-PYTK_SHARED constexpr int gemv_blocks_per_sm(bool coded) { return coded ? 3 : 2; }
+// Enough for a thread to have a load of every row in flight. An SM then holds 20 warps.
+inline constexpr int gemv_registers = 96;
 
 struct GemvGlobals {
   ByteMatrices a, a_scale, b, b_scale;

@@ -82,7 +82,8 @@ Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLay
           // Every tile shape sums K in the same order, so only a split can change a row's bits. Integers
           // never change.
           .may_split_k = !call.batch_invariant || call.x.type == DType::int8,
-          .w_group_scales = problem.w_scale.kind == ScaleShape::group};
+          .w_group_scales = problem.w_scale.kind == ScaleShape::group,
+          .permutes_k = call.x_blocks && !call.prepacked};
 }
 
 const Machine& machine_of(const Device& device) {

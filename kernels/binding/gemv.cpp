@@ -33,10 +33,10 @@ GemvPlan plan_gemv(const GemmLayout& layout, int sms) {
                         (!coded || layout.x_blocks.matrices.aligned(2));
   const int blocks = int(layout.batches * ceil_div<int64_t>(layout.w.rows, gemv_rows));
   const int turns = ceil_div(k_blocks, in_pairs ? 64 : 32);
-  // With few rows, as many warps as still run all at once. Otherwise four, which was best on an H100 at
-  // (M, K, L) = (4096, 7168, 8).
-  const int at_once = sms * gemv_blocks_per_sm(coded) * gemv_warps / blocks;
-  const int most = at_once >= 3 ? std::min(at_once, gemv_warps) : 4;
+  // With few rows, as many warps as still run all at once. Otherwise four, which was best on an H200 at
+  // (M, K, L) = (7168, 16384, 1) and (4096, 7168, 8).
+  constexpr int warps_per_sm = 16384 / (32 * gemv_registers) * 4;
+  const int most = std::clamp(sms * warps_per_sm / blocks, 4, gemv_warps);
   const int warps = ceil_div(turns, ceil_div(turns, most));
   return {text("gemv_", coded ? "nvfp4" : torch_name(layout.x.type), in_pairs ? "_by_32" : "_by_16"), blocks,
           32 * warps};

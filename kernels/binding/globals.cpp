@@ -115,9 +115,9 @@ Nvfp4GemmGlobals build_nvfp4_globals(const GemmLayout& layout, const Config& con
   if (traits.nvfp4 == Nvfp4Operands::w) {
     describe_dense_x(globals, layout.x, config);
   } else {
-    const Nvfp4Maps x = describe_nvfp4(layout.x, layout.x_blocks, traits.tile_m, traits.tile_k);
+    const Nvfp4Maps x = describe_nvfp4(layout.x, layout.x_blocks, share_rows, share_slabs * nvfp4_slab);
     globals.x_map = x.codes, globals.x_scale_map = x.scales, globals.x_blocks = x.blocks,
-    globals.x_bytes = x.stage_bytes;
+    globals.share_bytes = x.stage_bytes;
   }
   return globals;
 }

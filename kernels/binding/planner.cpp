@@ -14,7 +14,7 @@ constexpr double nvfp4_density = 9. / 32;
 bool serves(const GemmTraits& traits, const Workload& work) {
   return traits.nvfp4 == work.nvfp4 && traits.x_type == work.x_type && traits.w_type == work.w_type &&
          traits.accumulation == work.accumulation && traits.w_transposed == work.w_transposed &&
-         (traits.swapped || !work.w_group_scales);
+         traits.permutes_k == work.permutes_k && (traits.swapped || !work.w_group_scales);
 }
 
 std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {

@@ -30,6 +30,7 @@ struct Workload {
   int max_sms;  // 0 for all
   bool w_transposed, may_split_k;
   bool w_group_scales;  // each row of w has its own scales along K
+  bool permutes_k;
 
   bool operator==(const Workload&) const = default;
   int k_iters(const GemmTraits& traits) const { return ceil_div(k, traits.tile_k); }

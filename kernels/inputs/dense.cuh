@@ -11,6 +11,7 @@ struct DenseInputs {
   using globals = GemmGlobals;
   static constexpr Nvfp4Operands nvfp4 = Nvfp4Operands::none;
   static constexpr int helper_warps = 0;
+  static constexpr bool permutes_k = false;
 
   struct input_block {
     slab_tile<Tile::x_type, Tile::tile_m> x[Tile::slabs];
@@ -18,8 +19,7 @@ struct DenseInputs {
   };
   struct scratch_block {};
   struct producer_state {};
-
-  PYTK_DEVICE static void prepare(scratch_block&) {}
+  struct consumer_state {};
 
   PYTK_DEVICE static void prefetch_maps(const globals& g) {
     tma::prefetch_map(g.x_map);
@@ -52,7 +52,8 @@ struct DenseInputs {
     }
   }
 
-  PYTK_DEVICE static void advance(producer_state&) {}
+  template <class Args>
+  PYTK_DEVICE static void begin(Args&) {}
 
   template <class Args>
   PYTK_DEVICE static auto operand_a(const Args& args) {

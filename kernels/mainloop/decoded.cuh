@@ -4,7 +4,7 @@
 // stages to spare, that goes on across stages, and a stage is freed during the next one.
 #pragma once
 
-#include "../hopper/nvfp4_tile.cuh"
+#include "../hopper/nvfp4_operand.cuh"
 #include "../hopper/tile.cuh"
 #include "unaided.cuh"
 
@@ -24,13 +24,12 @@ struct DecodedMainloop : UnaidedMainloop {
   template <class Codes, class Release>
   PYTK_DEVICE static void step(typename Tile::sums& sums, const Codes& a, typename Tile::operand_b b,
                                consumer_state&, const scratch_block&, Release release_stage) {
-    SlabCodes codes[Tile::slabs];
-    a.read(codes);
 #pragma unroll
     for (int part = 0; part < parts; ++part) {
       const int slab = part * part_steps / slab_steps, first = part * part_steps % slab_steps;
-      Fragment<uint32_t, 8> weights[part_steps];
-      decode(weights, codes[slab], first, a);
+      WeightStep weights[part_steps];
+#pragma unroll
+      for (int step = 0; step < part_steps; ++step) weights[step] = a.step(part * part_steps + step);
       fence_wgmma(weights, part_steps);
 #pragma unroll
       for (int step = 0; step < part_steps; ++step) {
@@ -51,25 +50,6 @@ struct DecodedMainloop : UnaidedMainloop {
   PYTK_DEVICE static void drain(typename Tile::sums& sums) {
     kittens::warpgroup::mma_async_wait();
     sums.pin();
-  }
-
- private:
-  // A quad needs the same eight scales, so each lane widens two and they are passed round.
-  template <class Codes>
-  PYTK_DEVICE static void decode(Fragment<uint32_t, 8> (&weights)[part_steps], const SlabCodes& codes,
-                                 int first, const Codes& a) {
-    const uint32_t widened = widen_scales<type>(codes.scales);
-    const uint32_t words[] = {codes.words.x, codes.words.y, codes.words.z, codes.words.w};
-#pragma unroll
-    for (int step = first; step < first + part_steps; ++step) {
-      const uint32_t scales = __shfl_sync(~0u, widened, a.scale_lane(step), 4);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = i % 2;
-        weights[step - first].at[i] =
-            Decoded<type>(words[step / 2 * 2 + row]).scaled(step % 2 * 2 + i / 2, scales, row);
-      }
-    }
   }
 };
 

@@ -75,7 +75,7 @@ _NVFP4_WEIGHTS = [
 _NVFP4_PAIRS = [
     _nvfp4(128, 128, stages=4, slabs=2),
     _nvfp4(64, 128, stages=6, slabs=2),
-    _nvfp4(32, 128, stages=4, slabs=4),
+    _nvfp4(32, 128, stages=5, slabs=4),
 ]
 
 
@@ -107,7 +107,7 @@ class GemmKernel:
 
     def _types_and_inputs(self) -> tuple[str, str, str]:
         if self.x_type == "nvfp4":
-            return "fp16", "fp16", f"Nvfp4PairInputs<tile, {self.shape.stages}>"
+            return "fp16", "fp16", f"Nvfp4PairInputs<tile, {str(self.w_type == 'nvfp4').lower()}>"
         if self.w_type == "nvfp4":
             return self.x_type, self.x_type, "Nvfp4WeightInputs<tile>"
         return self.x_type, self.w_type, "DenseInputs<tile>"
@@ -146,6 +146,7 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
             half, half, "direct", _TRANSPOSED, True
         )
     files["nvfp4"] = kernels("nvfp4", "nvfp4", "decoded", _NVFP4_PAIRS)
+    files["nvfp4"] += kernels("nvfp4", "prepacked", "decoded", _NVFP4_PAIRS[::2])
     for half in ("fp16", "bf16"):
         files["nvfp4"] += kernels(half, "nvfp4", "decoded", _NVFP4_WEIGHTS)
     for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
@@ -174,13 +175,13 @@ def _quantize_source() -> str:
 
 def _gemv_source() -> str:
     vectors = {
-        "nvfp4": "DType::fp16, true",
-        "float16": "DType::fp16, false",
-        "bfloat16": "DType::bf16, false",
+        "nvfp4": "CodedDot<",
+        "float16": "WideDot<DType::fp16, ",
+        "bfloat16": "WideDot<DType::bf16, ",
     }
     added = [
-        (f"gemv<{arguments}, {blocks}>", f"gemv_{vector}_by_{16 * blocks}", "32 * gemv_warps")
-        for vector, arguments in vectors.items()
+        (f"gemv<{dot}{blocks}>>", f"gemv_{vector}_by_{16 * blocks}", "32 * gemv_warps")
+        for vector, dot in vectors.items()
         for blocks in (1, 2)
     ]
     return _plain_kernels_source("gemv.cuh", added)

@@ -54,8 +54,8 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
 
 def test_the_families_reach_every_built_in_gemm():
     reached = {config.kernel for family in FAMILIES for config in checked(family, 403, 651, 2200).configs()}
-    for x_type in NVFP4_X_TYPES:
-        call = nvfp4_call(x_type, "linear", (), 403, 651, 1104, "cpu")[0]
+    for x_type, layout in itertools.product(NVFP4_X_TYPES, ("linear", "prepacked")):
+        call = nvfp4_call(x_type, layout, (), 403, 651, 1104, "cpu")[0]
         reached |= {config.kernel for config in _C._CheckedGemm(call).configs()}
     assert reached == {name for name in _C._kernel_names() if name.startswith("gemm")}
 

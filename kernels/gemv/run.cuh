@@ -1,0 +1,40 @@
+// Finding and loading a lane's stretch of a row.
+#pragma once
+
+#include "../hopper/e2m1.cuh"
+
+namespace pytk {
+
+// The codes and scales of `Blocks` neighbouring blocks. Two need 16-byte rows and an even number of blocks.
+template <int Blocks>
+struct CodeRun {
+  uint32_t words[2 * Blocks], scales;
+
+  // Codes pass through once, so they should not displace scales from L1.
+  PYTK_DEVICE void load(const uint8_t* codes, const uint8_t* scale) {
+    if constexpr (Blocks == 2) {
+      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "l"(codes));
+      asm volatile("ld.global.u16 %0, [%1];" : "=r"(scales) : "l"(scale));
+    } else {
+      asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(words[0]), "=r"(words[1])
+                   : "l"(codes));
+      asm volatile("ld.global.u8 %0, [%1];" : "=r"(scales) : "l"(scale));
+    }
+  }
+};
+
+PYTK_DEVICE const uint8_t* row_start(const ByteMatrices& matrices, int batch, int row) {
+  const int64_t offset =
+      matrices.blocked ? row / atom_rows * matrices.row_stride + row % 32 * 16 + row % atom_rows / 32 * 4
+                       : row * matrices.row_stride;
+  return matrices.data + batch * matrices.batch_stride + offset;
+}
+
+PYTK_DEVICE int64_t scale_offset(const ByteMatrices& scales, uint32_t block) {
+  return scales.blocked ? int64_t{block / 4} * atom_bytes + block % 4 : block;
+}
+
+}  // namespace pytk

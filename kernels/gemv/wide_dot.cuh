@@ -1,0 +1,77 @@
+// Dot products with a 16-bit vector. mma.sync serves as an fp32 dot product: each quad's stretch is one row
+// of its operand a and one column of its operand b, and only the result's diagonal is kept.
+#pragma once
+
+#include "run.cuh"
+
+namespace pytk {
+
+template <DType Type>
+PYTK_DEVICE void multiply_add(float (&sums)[4], const uint32_t* top, const uint32_t* bottom,
+                              const uint32_t* b) {
+#define PYTK_MMA(type)                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "                  \
+      "{%8, %9}, {%0, %1, %2, %3};"                                \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(b[0]), "r"(b[1]))
+  if constexpr (Type == DType::fp16) {
+    PYTK_MMA("f16");
+  } else {
+    PYTK_MMA("bf16");
+  }
+#undef PYTK_MMA
+}
+
+template <DType Type, int Blocks>
+class WideDot {
+ public:
+  static constexpr int blocks = Blocks;
+  static constexpr float factor = decoding_deficit;
+
+  struct Vector {
+    uint4 values[2 * Blocks];
+
+    PYTK_DEVICE void load(const GemvGlobals& g, int batch, uint32_t block) {
+      const auto* from = reinterpret_cast<const uint4*>(g.b.data + batch * g.b.batch_stride);
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i) values[i] = __ldca(from + int64_t{block} * 2 + i);
+    }
+  };
+
+  PYTK_DEVICE void add(const CodeRun<Blocks> (&rows)[gemv_rows], const Vector& vector) {
+#pragma unroll
+    for (int row = 0; row < gemv_rows; row += 2) {
+#pragma unroll
+      for (int word = 0; word < 2 * Blocks; ++word) {
+        // Paired as Decoded pairs the matrix's.
+        const uint4& v = vector.values[word];
+        const uint32_t b[] = {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632),
+                              __byte_perm(v.y, v.w, 0x5410), __byte_perm(v.y, v.w, 0x7632)};
+        uint32_t top[4], bottom[4];
+        decode(top, rows[row], word);
+        decode(bottom, rows[row + 1], word);
+        multiply_add<Type>(sums_[row / 2], top, bottom, b);
+        multiply_add<Type>(sums_[row / 2], top + 2, bottom + 2, b + 2);
+      }
+    }
+  }
+
+  // This lane's part of a row's sum. Quad q's diagonal element is in its lane q / 2.
+  PYTK_DEVICE float part(int row) const {
+    const int lane = kittens::laneid(), quad = lane / 4;
+    const float* pair = sums_[row / 2] + row % 2 * 2;
+    return lane % 4 != quad / 2 ? 0 : quad % 2 ? pair[1] : pair[0];
+  }
+
+ private:
+  PYTK_DEVICE static void decode(uint32_t (&pairs)[4], const CodeRun<Blocks>& run, int word) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = Decoded<Type>(run.words[word]).scaled(i, widen_scales<Type>(run.scales), word / 2);
+  }
+
+  float sums_[gemv_rows / 2][4] = {};
+};
+
+}  // namespace pytk
