@@ -76,9 +76,9 @@ struct gemm_template {
   static constexpr int CONSUMER_BARRIER_ARRIVALS = 2 * Tile::warps;
 
   static constexpr GemmTraits traits{
-      Tile::x_type,  Tile::w_type,       Inputs::nvfp4,        Mainloop::accumulation,
-      Tile::tile_m,  Tile::tile_n,       Tile::tile_k,         Stages,
-      Tile::swapped, Tile::w_transposed, Mainloop::frees_late, Inputs::permutes_k};
+      Tile::x_type,         Tile::w_type,       Inputs::nvfp4,  Mainloop::accumulation, Tile::tile_m,
+      Tile::tile_n,         Tile::tile_k,       Stages,         Tile::swapped,          Tile::w_transposed,
+      Mainloop::frees_late, Inputs::permutes_k, Epilogue::fused};
 
   PYTK_DEVICE static bool in_pair(const GemmGlobals& g) {
     return Inputs::nvfp4 != Nvfp4Operands::both && g.schedule.cluster.m + g.schedule.cluster.n > 2;
@@ -166,7 +166,7 @@ struct gemm_template {
         }
       }
       __syncwarp();
-      if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::prefetch(g, args.common.work);
+      if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::prefetch(args.globals, args.common.work);
     }
   };
 
@@ -227,7 +227,7 @@ struct gemm_template {
         stores = SplitReduce<Tile>::template run<Mainloop::accumulation != Accumulation::direct>(
             g.schedule.cluster_size, stores, args.state.sums, args.scratch.split, args.finish);
       }
-      if (stores) Epilogue::finish(g, work, at, args.state.sums, args.scratch.epilogue);
+      if (stores) Epilogue::finish(args.globals, work, at, args.state.sums, args.scratch.epilogue);
       if (kittens::laneid() < 2) kittens::arrive(args.finish_finished);
     }
   };

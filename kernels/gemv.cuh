@@ -78,11 +78,7 @@ __global__ __maxnreg__(gemv_registers) void gemv(const __grid_constant__ GemvGlo
   with_output_type(g.out.type, [&](auto type) {
     auto* to = static_cast<bits_of_size<size_of(type.value)>*>(g.out.data) + batch * g.out.batch_stride +
                row * g.out.col_stride;
-    if constexpr (type.value == DType::fp32) {
-      *to = __float_as_uint(total);
-    } else {
-      *to = pack_pair<type.value>(total, 0);
-    }
+    *to = to_bits<type.value>(total);
   });
 }
 

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "abi/unit.h"
-#include "hopper/drivers.cuh"
 
 namespace pytk {
 
@@ -22,17 +21,6 @@ template <auto Kernel>
 bool add_kernel(const char* name, int threads) {
   unit_kernels().push_back(
       {.name = name, .threads = threads, .blocks_per_sm = 1, .get_handle = get_kernel_handle<Kernel>});
-  return true;
-}
-
-template <class Template, class Driver>
-bool add_gemm(const char* name) {
-  // An SM has 228 KB, of which each block pays 1 KB to the system. Static semaphores may take another.
-  constexpr int static_bytes = std::is_same_v<Driver, KittensDriver<Template>> ? 1024 : 0;
-  static_assert(Template::NUM_BLOCKS * (Driver::shared_bytes + static_bytes + 1024) <= 228 * 1024,
-                "the stages and the output slots do not fit in shared memory");
-  unit_kernels().push_back({name, block_threads<Template>, Driver::shared_bytes, Template::NUM_BLOCKS,
-                            get_kernel_handle<Driver::kernel>, &Template::traits});
   return true;
 }
 

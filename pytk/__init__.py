@@ -1,5 +1,7 @@
 """Low-precision matrix multiplication on NVIDIA Hopper, from PyTorch."""
 
+from pytk._custom.kernel import Kernel, load_kernel
+from pytk._jit.messages import CompileError, KernelWarning
 from pytk._ops.explain import Explanation, explain
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
 from pytk._ops.nvfp4.gemm import nvfp4_gemm, nvfp4_gemv
@@ -7,9 +9,16 @@ from pytk._ops.nvfp4.layouts import from_blocked_scales, to_blocked_scales
 from pytk._ops.nvfp4.packed import PackedNvfp4, pack_nvfp4
 from pytk._ops.nvfp4.quantize import dequantize_nvfp4, quantize_nvfp4
 from pytk._ops.quantize import dequantize, quantize
+from pytk._plan.module import GemmModule
+from pytk._plan.plan import GemmPlan
 
 __all__ = [
+    "CompileError",
     "Explanation",
+    "GemmModule",
+    "GemmPlan",
+    "Kernel",
+    "KernelWarning",
     "PackedNvfp4",
     "dequantize",
     "dequantize_nvfp4",
@@ -18,6 +27,7 @@ __all__ = [
     "from_blocked_scales",
     "gemm",
     "grouped_gemm",
+    "load_kernel",
     "nvfp4_gemm",
     "nvfp4_gemv",
     "pack_nvfp4",

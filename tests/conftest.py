@@ -1,7 +1,13 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
 from pytk._build.toolchain import find_nvcc
+
+# Compiled kernels stay out of the user's own cache, and still serve the next run.
+os.environ.setdefault("PYTK_CACHE_DIR", str(Path(__file__).parent.parent / "build/test-cache"))
 
 
 def pytest_collection_modifyitems(items):

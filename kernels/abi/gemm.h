@@ -13,8 +13,7 @@ inline constexpr int slab_bytes = 128;
 
 // A warp stores its 16 accumulator rows in chunks of this many columns, which make at most 2 KB.
 PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
-  const int widest = element_bytes == 4 ? 32 : 64;
-  return accumulator_cols < widest ? accumulator_cols : widest;
+  return accumulator_cols < 32 ? 16 : accumulator_cols < 64 || element_bytes == 4 ? 32 : 64;
 }
 
 enum class Accumulation : int32_t { direct, promoted, scaled };
@@ -23,6 +22,12 @@ enum class Nvfp4Operands : int32_t { none, w, both };
 
 // The encodings of createpolicy's results for a whole access.
 enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
+
+// What a plan's epilogue fixes. The built-in one takes any output type, and no C.
+struct FusedTraits {
+  DType out_type = DType::other, c_type = DType::other;
+  bool gated = false;
+};
 
 struct GemmTraits {
   DType x_type, w_type;  // as wgmma gets them
@@ -33,6 +38,7 @@ struct GemmTraits {
   bool w_transposed;  // w is stored [K, N]
   bool frees_late;    // wgmma runs on while the next stage is prepared
   bool permutes_k;    // a packed x is decoded in the order of w's plain rows
+  FusedTraits fused;
 };
 
 struct Output {

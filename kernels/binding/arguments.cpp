@@ -4,13 +4,7 @@
 #include <cstring>
 
 namespace pytk {
-namespace {
 
-Tensor optional_tensor(PyObject* object, const char* name) {
-  return object == Py_None ? Tensor{} : torch::read_tensor(object, name);
-}
-
-// Python's and NumPy's real numbers, but no bool.
 bool is_number(PyObject* object, const char* kind) {
   if (PyBool_Check(object)) return false;
   if (PyLong_Check(object)) return true;
@@ -40,6 +34,12 @@ bool read_flag(PyObject* object, const char* name) {
   const bool is_numpy_bool = std::strncmp(Py_TYPE(object)->tp_name, "numpy.bool", 10) == 0;
   if (!is_numpy_bool) fail<TypeError>(name, " must be True or False; got ", torch::repr(object));
   return PyObject_IsTrue(object) == 1;
+}
+
+namespace {
+
+Tensor optional_tensor(PyObject* object, const char* name) {
+  return object == Py_None ? Tensor{} : torch::read_tensor(object, name);
 }
 
 int read_max_sms(PyObject* object) {
@@ -94,7 +94,7 @@ GemmCall GemmArguments::read() const {
           .out = optional_tensor(out, "out"),
           .bias = optional_tensor(bias, "bias"),
           .offsets = optional_tensor(offsets, "offsets"),
-          .x_scale = read_scale(x_scale, "x_scale"),
+          .x_scale = read_scale(x_scale, names.x_scale),
           .w_scale = read_scale(w_scale, names.w_scale),
           .out_scale = read_scale(out_scale, "out_scale"),
           .out_dtype = read_out_dtype(out_dtype),

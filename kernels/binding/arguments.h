@@ -6,6 +6,11 @@
 
 namespace pytk {
 
+// Python's and NumPy's numbers of this kind, "Real" or "Integral", but no bool.
+bool is_number(PyObject* object, const char* kind);
+Scale read_scale(PyObject* object, const char* name);
+bool read_flag(PyObject* object, const char* name);
+
 // The tuple that pytk._ops.call.GemmCall names, in its order.
 struct GemmArguments {
   PyObject *x, *w, *out, *x_scale, *w_scale, *bias, *out_scale;

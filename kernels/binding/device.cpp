@@ -28,6 +28,12 @@ const Device& Device::at(int ordinal) {
   return devices[ordinal] = {ordinal, handle, sms, bytes_per_us, is_hopper};
 }
 
+const Device* hopper_of(const Tensor& tensor) {
+  if (tensor.place.kind != Place::cuda) return nullptr;
+  const Device& device = Device::at(tensor.place.index);
+  return device.is_hopper ? &device : nullptr;
+}
+
 CUcontext Device::primary_context() const {
   if (!retained) check(driver().cuDevicePrimaryCtxRetain(&retained, handle), "opening the device");
   return retained;

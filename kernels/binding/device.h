@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver.h"
+#include "tensor.h"
 
 namespace pytk {
 
@@ -18,6 +19,9 @@ struct Device {
   CUcontext primary_context() const;
   bool in_primary_context() const;
 };
+
+// Null unless the tensor is on a Hopper GPU.
+const Device* hopper_of(const Tensor& tensor);
 
 // Makes a device current for its lifetime, on any thread, and then puts back what was there.
 class DeviceGuard {

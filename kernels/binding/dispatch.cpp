@@ -1,6 +1,7 @@
 #include "dispatch.h"
 
 #include <map>
+#include <unordered_map>
 
 #include "errors.h"
 #include "globals.h"
@@ -23,29 +24,30 @@ Machine measure(const Device& device) {
   return machine;
 }
 
+}  // namespace
+
 // Planning takes longer than launching, so recent answers are kept, in a table that never grows.
-Config plan(const Device& device, const Workload& work) {
+Config plan(const Device& device, const Workload& work, std::span<const Kernel> kernels) {
   struct Entry {
     const Device* device;
+    const Kernel* kernels;
     Config config;
   };
   constexpr int slot_bits = 10;
   static Entry table[1 << slot_bits];
-  uint64_t hash = device.ordinal;
+  uint64_t hash = device.ordinal + reinterpret_cast<uintptr_t>(kernels.data());
   for (int field : {work.m, work.n, work.k, work.batches, int(work.x_type), int(work.nvfp4),
                     int(work.accumulation), work.out_bytes}) {
     hash = (hash ^ field) * 0x9e3779b97f4a7c15;
   }
   Entry& entry = table[hash >> (64 - slot_bits)];
-  if (entry.device != &device || entry.config.work != work) {
-    const auto configs = candidates(work, machine_of(device), builtin_kernels());
-    if (configs.empty()) fail<RuntimeError>("pytk: no built-in kernel serves this call");
-    entry = {&device, configs.front()};
+  if (entry.device != &device || entry.kernels != kernels.data() || entry.config.work != work) {
+    const auto configs = candidates(work, machine_of(device), kernels);
+    if (configs.empty()) fail<RuntimeError>("pytk: no kernel serves this call");
+    entry = {&device, kernels.data(), configs.front()};
   }
   return entry.config;
 }
-
-}  // namespace
 
 void set_builtin_unit(std::string path) { builtin_unit_path = std::move(path); }
 
@@ -55,10 +57,14 @@ std::span<const Kernel> builtin_kernels() {
 }
 
 const Kernel& builtin_kernel(const std::string& name) {
-  for (const Kernel& kernel : builtin_kernels()) {
-    if (!kernel.info.gemm && kernel.info.name == name) return kernel;
-  }
-  fail<RuntimeError>("pytk: there is no built-in kernel ", name);
+  static const auto by_name = [] {
+    std::unordered_map<std::string, const Kernel*> kernels;
+    for (const Kernel& kernel : builtin_kernels()) kernels[kernel.info.name] = &kernel;
+    return kernels;
+  }();
+  const auto found = by_name.find(name);
+  if (found == by_name.end()) fail<RuntimeError>("pytk: there is no built-in kernel ", name);
+  return *found->second;
 }
 
 Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLayout& layout) {
@@ -96,10 +102,10 @@ const Machine& machine_of(const Device& device) {
 void launch_gemm(const Device& device, CUstream stream, const GemmLayout& layout, const Workload& work,
                  const Config* forced) {
   const DeviceGuard guard(device);
-  const Config config = forced ? *forced : plan(device, work);
-  // A kernel that started early would sit on the SMs that max_sms is meant to leave free.
-  const LaunchShape shape{config.blocks(), config.cluster.size(), work.max_sms == 0};
-  const auto launch = [&](const auto& globals) { config.kernel->launch(device, stream, shape, &globals); };
+  const Config config = forced ? *forced : plan(device, work, builtin_kernels());
+  const auto launch = [&](const auto& globals) {
+    config.kernel->launch(device, stream, config.launch_shape(), &globals);
+  };
   work.nvfp4 == Nvfp4Operands::none ? launch(build_globals(layout, config))
                                     : launch(build_nvfp4_globals(layout, config));
 }

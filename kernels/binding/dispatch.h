@@ -16,6 +16,9 @@ Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLay
 // Needs a DeviceGuard.
 const Machine& machine_of(const Device& device);
 
+// The best of these kernels. Needs a DeviceGuard.
+Config plan(const Device& device, const Workload& work, std::span<const Kernel> kernels);
+
 // Runs the planner's choice, or `forced`. The layout must need no copies.
 void launch_gemm(const Device& device, CUstream stream, const GemmLayout& layout, const Workload& work,
                  const Config* forced);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "../abi/fusion.h"
+
 namespace pytk {
 namespace {
 
@@ -18,11 +20,12 @@ int loaded_rows(int tile_rows, int rows, int sharers) {
 
 void describe_output(GemmGlobals& globals, const Workload& work, const GemmTraits& traits) {
   Output& out = globals.out;
-  const Matrices matrices{out.data, out.type, work.batches, work.m, work.n, out.batch_stride, out.row_stride};
+  const int halves = traits.fused.gated ? 2 : 1, n = work.n / halves;
+  const Matrices matrices{out.data, out.type, work.batches, work.m, n, out.batch_stride, out.row_stride};
   if (out.col_stride != 1 || !matrices.aligned()) return;
   // The copy engine stores whole 16-byte pieces, so it would write past a row that ends inside one.
-  out.tma_cols = int64_t{work.n} * size_of(out.type) % 16 ? work.n : std::numeric_limits<int>::max();
-  const int width = chunk_width(traits.swapped ? traits.tile_m : traits.tile_n, size_of(out.type));
+  out.tma_cols = int64_t{n} * size_of(out.type) % 16 ? n : std::numeric_limits<int>::max();
+  const int width = chunk_width(traits.swapped ? traits.tile_m : traits.tile_n / halves, size_of(out.type));
   globals.out_map =
       traits.swapped ? encode_tensor_map(matrices, width, 16) : encode_tensor_map(matrices, 16, width);
 }
@@ -58,6 +61,19 @@ void describe_dense_x(GemmGlobals& globals, const Matrices& x, const Config& con
             rows = loaded_rows(traits.tile_m, config.work.m, config.cluster.n);
   globals.x_map = encode_tensor_map(x, rows / config.cluster.n, slab_bytes / bytes);
   globals.stage_bytes += rows * traits.tile_k * bytes;
+}
+
+// It takes a run of gate rows and the matching run of up rows in turn.
+CUtensorMap gated_map(const Matrices& w, int box_rows) {
+  const int bytes = size_of(w.type);
+  const int64_t row_bytes = w.row_stride * bytes;
+  return encode_axes(w.data, w.type,
+                     {{w.cols, bytes, slab_bytes / bytes},
+                      {gate_run, row_bytes, gate_run},
+                      {2, w.rows / 2 * row_bytes, 2},
+                      {w.rows / (2 * gate_run), gate_run * row_bytes, box_rows / (2 * gate_run)},
+                      {w.batches, w.batch_stride * bytes, 1}},
+                     slab_bytes);
 }
 
 // Boxes have at most 256 columns, so wider ones are counted in words.
@@ -100,7 +116,9 @@ GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
   const int bytes = size_of(traits.w_type), slab_k = slab_bytes / bytes, sharers = config.cluster.m;
   // A transposed w comes in square boxes whose rows run along K, so none can be left out.
   const int w_rows = traits.w_transposed ? traits.tile_n : loaded_rows(traits.tile_n, config.work.n, sharers);
-  globals.w_map = encode_tensor_map(layout.w, (traits.w_transposed ? slab_k : w_rows) / sharers, slab_k);
+  const int box_rows = (traits.w_transposed ? slab_k : w_rows) / sharers;
+  globals.w_map =
+      traits.fused.gated ? gated_map(layout.w, box_rows) : encode_tensor_map(layout.w, box_rows, slab_k);
   globals.stage_bytes += w_rows * traits.tile_k * bytes;
   return globals;
 }

@@ -3,6 +3,8 @@
 #include <Python.h>
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "errors.h"
 
 namespace pytk {
@@ -71,11 +73,17 @@ int Kernel::resident_clusters(const Device& device, int cluster_size) const {
   return clusters;
 }
 
+int Kernel::resident_blocks(const Device& device, int cluster_size) const {
+  const int meant = device.sms * info.blocks_per_sm / cluster_size;
+  return cluster_size *
+         (cluster_size > 2 ? std::clamp(resident_clusters(device, cluster_size), 1, meant) : meant);
+}
+
 void Kernel::launch(const Device& device, CUstream stream, const LaunchShape& shape,
                     const void* globals) const {
   prepare(device);
   LaunchConfig config(info, stream);
-  config.gridDimX = shape.blocks;
+  config.gridDimX = shape.blocks, config.gridDimY = shape.blocks_y, config.gridDimZ = shape.blocks_z;
   if (shape.threads) config.blockDimX = shape.threads;
   if (shape.cluster_size > 1) config.set_cluster(shape.cluster_size);
   if (shape.overlaps_previous) config.allow_overlap();

@@ -14,6 +14,7 @@ struct LaunchShape {
   // Only for kernels that call follow_previous_kernel() before they touch global memory.
   bool overlaps_previous;
   int threads = 0;  // 0 for the kernel's own number
+  int blocks_y = 1, blocks_z = 1;
 };
 
 class Kernel {
@@ -24,6 +25,9 @@ class Kernel {
 
   // How many clusters of this size fit on the device at once. SMs come in groups of unequal size.
   int resident_clusters(const Device& device, int cluster_size) const;
+
+  // A persistent grid: as many whole clusters as the kernel means to run at once.
+  int resident_blocks(const Device& device, int cluster_size) const;
 
   KernelInfo info;
 

@@ -1,24 +1,14 @@
 // pytk._C. Only `fp8_gemm` is public; the names with an underscore serve pytk's own Python.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+#include "module.h"
 
 #include <algorithm>
 
 #include "arguments.h"
 #include "dispatch.h"
 #include "gemv.h"
-#include "quantize.h"
-
-namespace py = pybind11;
 
 namespace pytk {
 namespace {
-
-const Device* hopper_of(const Tensor& tensor) {
-  if (tensor.place.kind != Place::cuda) return nullptr;
-  const Device& device = Device::at(tensor.place.index);
-  return device.is_hopper ? &device : nullptr;
-}
 
 // A checked call, for the Python code that handles whatever cannot be launched as it stands.
 struct CheckedGemm {
@@ -108,15 +98,8 @@ void translate(std::exception_ptr error) {
 PyObject* gemm_entry(PyObject*, PyObject* call) {
   try {
     return gemm(call).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const TypeError& error) {
-    PyErr_SetString(PyExc_TypeError, error.what());
-  } catch (const ValueError& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  } catch (const PythonError&) {
+  } catch (...) {
+    py::detail::try_translate_exceptions();
   }
   return nullptr;
 }
@@ -184,40 +167,7 @@ void bind_config(py::module_& module) {
       .def_readonly("microseconds", &Config::microseconds);
 }
 
-void bind_quantize(py::module_& module) {
-  const auto read = [](py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
-    return QuantizeTensors{torch::read_tensor(wide.ptr(), "t"), torch::read_tensor(narrow.ptr(), "data"),
-                           torch::read_tensor(scale.ptr(), "scale"),
-                           granularity == "block" ? scale_group : 1};
-  };
-  module.def("_quantize", [=](py::handle wide, py::handle narrow, py::handle scale,
-                              const std::string& granularity, py::handle maxima) {
-    const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
-    const int device = tensors.wide.place.index;
-    launch_quantize(Device::at(device), torch::current_stream(device), tensors, granularity,
-                    maxima.is_none() ? Tensor{} : torch::read_tensor(maxima.ptr(), "maxima"));
-  });
-  module.def("_dequantize",
-             [=](py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
-               const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
-               const int device = tensors.wide.place.index;
-               launch_dequantize(Device::at(device), torch::current_stream(device), tensors);
-             });
-  module.def("_quantize_nvfp4",
-             [=](py::handle wide, py::handle codes, py::handle scale, py::handle global, py::handle maxima) {
-               const QuantizeTensors tensors = read(wide, codes, scale, "");
-               const int device = tensors.wide.place.index;
-               launch_quantize_nvfp4(Device::at(device), torch::current_stream(device), tensors,
-                                     torch::read_tensor(global.ptr(), "global_scale"),
-                                     torch::read_tensor(maxima.ptr(), "maxima"));
-             });
-  module.def("_dequantize_nvfp4",
-             [=](py::handle wide, py::handle codes, py::handle scale, py::handle global) {
-               const QuantizeTensors tensors = read(wide, codes, scale, "");
-               const int device = tensors.wide.place.index;
-               launch_dequantize_nvfp4(Device::at(device), torch::current_stream(device), tensors,
-                                       torch::read_tensor(global.ptr(), "global_scale"));
-             });
+void bind_questions(py::module_& module) {
   module.def("_is_on_hopper", [](py::handle tensor, const char* name) {
     return hopper_of(torch::read_tensor(tensor.ptr(), name)) != nullptr;
   });
@@ -234,7 +184,9 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_config(module);
   bind_checked(module);
-  bind_quantize(module);
+  bind_questions(module);
+  bind_conversions(module);
+  bind_units(module);
   module.def("fp8_gemm", fp8_gemm, py::arg("A"), py::arg("B"), py::arg("C"),
              "C = A @ B.T for FP8 tensors A and B, with every check of pytk.fp8_gemm. Returns C.");
   static PyMethodDef entries[] = {{"_gemm", gemm_entry, METH_O}, {}};

@@ -18,6 +18,8 @@ bool serves(const GemmTraits& traits, const Workload& work) {
 }
 
 std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {
+  if (work.cluster)
+    return {{work.cluster->m, work.cluster->n, std::min(work.cluster->k, work.k_iters(traits))}};
   std::vector<ClusterShape> shapes{{}};
   // A pair shares only operands that need no decoding.
   if (work.m > traits.tile_m && work.nvfp4 == Nvfp4Operands::none) shapes.push_back({.m = 2});
@@ -90,6 +92,7 @@ std::vector<Config> candidates(const Workload& work, const Machine& machine,
       if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
       const int patches = work.most_patches(traits, cluster);
       // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
+      if (work.cluster && cluster.k > 1) room = patches;
       if (room < (cluster.k > 1 ? patches : 1)) continue;
       Config config{.work = work, .kernel = &kernel, .cluster = cluster, .clusters = std::min(patches, room)};
       config.band = choose_band(traits, config, ceil_div(work.m, traits.tile_m * cluster.m));

@@ -1,6 +1,7 @@
 // Problem -> legal candidates -> predicted time -> winner. Plain arithmetic: it needs no GPU.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct Workload {
   bool w_transposed, may_split_k;
   bool w_group_scales;  // each row of w has its own scales along K
   bool permutes_k;
+  std::optional<ClusterShape> cluster;  // where a plan has set it
 
   bool operator==(const Workload&) const = default;
   int k_iters(const GemmTraits& traits) const { return ceil_div(k, traits.tile_k); }
@@ -55,6 +57,8 @@ struct Config {
   double microseconds;  // predicted
 
   int blocks() const { return clusters * cluster.size(); }
+  // A kernel that started early would sit on the SMs that max_sms is meant to leave free.
+  LaunchShape launch_shape() const { return {blocks(), cluster.size(), work.max_sms == 0}; }
   DenseSchedule schedule() const;
 };
 

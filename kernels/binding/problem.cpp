@@ -75,7 +75,7 @@ void count_rows(const GemmCall& call, Problem& problem) {
   problem.w_matrices = w.dims() == 3 ? w.sizes[0] : 1;
   problem.m = x.sizes.product(problem.batched, x.dims() - 1);
   problem.out_sizes = x.sizes;
-  problem.out_sizes.at[x.dims() - 1] = problem.n;
+  problem.out_sizes.at[x.dims() - 1] = call.fused.gated ? problem.n / 2 : problem.n;
 
   // Counted in the smallest tile, so that every kernel's tile numbers fit in 32 bits.
   const Dims tiles{
@@ -136,6 +136,7 @@ void read_scales(const GemmCall& call, Problem& problem) {
 }
 
 DType choose_out_type(const GemmCall& call) {
+  if (call.fused.out_type != DType::other) return call.fused.out_type;
   const char* adjusted_by = call.x_scale.given     ? "x_scale"
                             : call.w_scale.given   ? "w_scale"
                             : call.out_scale.given ? "out_scale"
@@ -162,10 +163,13 @@ DType choose_out_type(const GemmCall& call) {
 }  // namespace
 
 const ArgumentNames& names_of(Function function) {
-  static constexpr ArgumentNames dense{"x", "w", "w_scale"},
-      nvfp4{"x", "w", "global_scale", "x_scale", "w_scale"},
-      gemv{"b", "a", "global_scale", "b_scale", "a_scale"};
-  return function == Function::nvfp4_gemv ? gemv : function == Function::nvfp4_gemm ? nvfp4 : dense;
+  static constexpr ArgumentNames names[] = {{"x", "w", "w_scale"},
+                                            {"x", "w", "w_scale"},
+                                            {"x", "w", "global_scale", "x_scale", "w_scale"},
+                                            {"b", "a", "global_scale", "b_scale", "a_scale"},
+                                            {"A", "B", "B_scale", nullptr, nullptr, "A_scale"},
+                                            {"B", "A", "A_scale", nullptr, nullptr, "B_scale"}};
+  return names[int(function)];
 }
 
 DType default_out_type(DType input, bool adjusted) {

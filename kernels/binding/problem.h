@@ -10,11 +10,11 @@ namespace pytk {
 inline constexpr int64_t max_int8_k = 131071;
 
 // The public call that was made, numbered as in pytk/_ops/call.py.
-enum class Function { gemm, fp8_gemm, nvfp4_gemm, nvfp4_gemv };
+enum class Function { gemm, fp8_gemm, nvfp4_gemm, nvfp4_gemv, plan, transposed_plan };
 
 // What that call names a GemmCall's fields.
 struct ArgumentNames {
-  const char *x, *w, *w_scale, *x_blocks, *w_blocks;
+  const char *x, *w, *w_scale, *x_blocks, *w_blocks, *x_scale = "x_scale";
 };
 const ArgumentNames& names_of(Function function);
 
@@ -32,6 +32,7 @@ struct GemmCall {
   // NVFP4's scales for each 16 values. Its global scale is w_scale.
   Tensor x_blocks, w_blocks;
   std::optional<PrepackedShape> prepacked;
+  FusedTraits fused;
 
   bool is_nvfp4() const { return function == Function::nvfp4_gemm || function == Function::nvfp4_gemv; }
 };

@@ -1,5 +1,6 @@
 #include "tensor_map.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace pytk {
@@ -13,29 +14,40 @@ bool Matrices::aligned(int alignment) const {
          addressable(batches, batch_stride);
 }
 
-namespace {
-
-CUtensorMap encode(const Matrices& matrices, int box_rows, int box_cols, bool swizzled) {
-  const int bytes = size_of(matrices.type);
-  // The stride of a single row or batch is never used, but it must still be legal.
-  const cuuint64_t row_bytes =
-      matrices.rows > 1 ? matrices.row_stride * bytes : ceil_div<int64_t>(matrices.cols * bytes, 16) * 16;
-  const cuuint64_t sizes[] = {cuuint64_t(matrices.cols), cuuint64_t(matrices.rows),
-                              cuuint64_t(matrices.batches)};
-  const cuuint64_t strides[] = {row_bytes, matrices.batches > 1 ? matrices.batch_stride * bytes : row_bytes};
-  const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
-  const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+CUtensorMap encode_axes(void* data, DType type, std::initializer_list<MapAxis> axes, int swizzle_bytes) {
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], steps[] = {1, 1, 1, 1, 1}, count = 0;
+  for (const MapAxis& axis : axes) {
+    // The stride of a single row or batch is never used, but it must still be legal.
+    strides[count] = axis.size > 1 ? axis.stride_bytes : 16;
+    sizes[count] = axis.size, box[count++] = axis.box;
+  }
+  // Reducing stores need the true type.
+  const CUtensorMapDataType map_type = type == DType::fp16    ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                       : type == DType::bf16  ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                       : type == DType::fp32  ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                       : type == DType::int32 ? CU_TENSOR_MAP_DATA_TYPE_INT32
+                                                              : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   constexpr CUtensorMapSwizzle swizzles[] = {CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B,
                                              CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_SWIZZLE_128B};
   CUtensorMap map;
   check(driver().cuTensorMapEncodeTiled(
-            &map, type, 3, matrices.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzles[swizzled ? std::countr_zero(unsigned(box_cols * bytes / 16)) : 0],
+            &map, map_type, count, data, sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzles[std::countr_zero(unsigned(std::max(swizzle_bytes / 16, 1)))],
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to the copy engine");
   return map;
+}
+
+namespace {
+
+CUtensorMap encode(const Matrices& matrices, int box_rows, int box_cols, bool swizzled) {
+  const int bytes = size_of(matrices.type);
+  return encode_axes(matrices.data, matrices.type,
+                     {{matrices.cols, bytes, box_cols},
+                      {matrices.rows, matrices.row_stride * bytes, box_rows},
+                      {matrices.batches, matrices.batch_stride * bytes, 1}},
+                     swizzled ? box_cols * bytes : 0);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <initializer_list>
+
 #include "../abi/common.h"
 #include "driver.h"
 
@@ -16,6 +18,14 @@ struct Matrices {
   bool aligned(int alignment = 16) const;
   bool operator==(const Matrices&) const = default;
 };
+
+struct MapAxis {
+  int64_t size, stride_bytes;
+  int box;
+};
+
+// Axes run from the innermost. A swizzle of 0 or 16 bytes is none.
+CUtensorMap encode_axes(void* data, DType type, std::initializer_list<MapAxis> axes, int swizzle_bytes);
 
 // A map with the exact sizes and strides, so that boxes over an edge load zeros and store nothing.
 // A swizzled box is swizzled over its own width, which is 16, 32, 64 or 128 bytes.

@@ -1,13 +1,14 @@
 // Scales and bias, applied to a warp's finished sums in registers.
 #pragma once
 
+#include "../abi/fusion.h"
 #include "../hopper/factors.cuh"
 #include "../hopper/tile.cuh"
 #include "../hopper/tma.cuh"
 
 namespace pytk {
 
-template <class Tile>
+template <class Tile, bool Gated = false>
 struct Scaling {
   using values_type = Fragment<float, Tile::cols>;
 
@@ -21,7 +22,12 @@ struct Scaling {
         prefetch_factor(factors, work.batch, first + offset, limit);
     };
     ask(g.x_scale, work.row, Tile::tile_m, g.m);
-    ask(g.w_scale, work.col, Tile::tile_n, g.n);
+    if constexpr (Gated) {
+      ask(g.w_scale, work.col / 2, Tile::tile_n / 2, g.n);
+      ask(g.w_scale, work.col / 2 + g.n / 2, Tile::tile_n / 2, g.n);
+    } else {
+      ask(g.w_scale, work.col, Tile::tile_n, g.n);
+    }
     ask(g.bias, work.col, Tile::tile_n, g.n);
     ask(g.out_scale, 0, 1, 1);
   }
@@ -32,7 +38,11 @@ struct Scaling {
     const Side &rows = Tile::swapped ? w : x, &cols = Tile::swapped ? x : w;
     const int first_row = rows.first + kittens::laneid() / 4;
     float row_scale[2], row_bias[2] = {no_bias, no_bias};
-    read_factors(row_scale, rows.scale, at.batch, first_row, 8, rows.limit);
+    if constexpr (Gated && Tile::swapped) {
+      read_factors(row_scale, rows.scale, at.batch, row_of_w(g, first_row), g.n / 2, rows.limit);
+    } else {
+      read_factors(row_scale, rows.scale, at.batch, first_row, 8, rows.limit);
+    }
     if constexpr (Tile::swapped) read_factors(row_bias, g.bias, at.batch, first_row, 8, g.n);
 
     if (cols.scale.row_stride || (!Tile::swapped && g.bias.data)) {
@@ -66,6 +76,11 @@ struct Scaling {
     int first, limit;
   };
 
+  // The row of a gated w that gave this column of the sums.
+  PYTK_DEVICE static int row_of_w(const GemmGlobals& g, unsigned col) {
+    return col / (2 * gate_run) * gate_run + col % gate_run + col / gate_run % 2 * (g.n / 2);
+  }
+
   // Every path rounds in the same places, so a row's bits do not depend on which kernel made it.
   PYTK_DEVICE static float scaled(float sum, float row_scale, float col_scale, float bias) {
     return __fmaf_rn(sum, __fmul_rn(row_scale, col_scale), bias);
@@ -78,7 +93,11 @@ struct Scaling {
     constexpr int per_lane = ceil_div(Tile::cols, 32);
     const int lane = kittens::laneid();
     float scale[per_lane], bias[per_lane] = {};
-    read_factors(scale, cols.scale, batch, cols.first + lane, 32, cols.limit);
+    if constexpr (Gated && !Tile::swapped) {
+      read_factors(scale, cols.scale, batch, row_of_w(g, cols.first + lane), 16, cols.limit);
+    } else {
+      read_factors(scale, cols.scale, batch, cols.first + lane, 32, cols.limit);
+    }
     if constexpr (!Tile::swapped) read_factors(bias, g.bias, batch, cols.first + lane, 32, cols.limit);
 #pragma unroll
     for (int i = 0; i < per_lane; ++i) shared[32 * i + lane] = {scale[i], bias[i]};

@@ -15,6 +15,7 @@ struct TileStoreEpilogue {
     alignas(16) char slots[Tile::warps][Slots][chunk_slot_bytes];
   };
   using values_type = Fragment<float, Tile::cols>;
+  static constexpr FusedTraits fused{};
 
   PYTK_DEVICE static void prefetch(const GemmGlobals& g, const TileWork& work) {
     Scaling<Tile>::prefetch(g, work);
@@ -38,24 +39,24 @@ struct TileStoreEpilogue {
     if (work.blank) values = {};
     if (g.groups.ends) at.batch = 0;
     with_output_type(g.out.type, [&](auto type) {
-      store<type.value>(g, at, work.end_row, values, shared_address(slots));
+      store<type.value>(g, at, work.end_row, g.n, values, shared_address(slots));
     });
   }
 
   // Shared memory must outlive the stores that read it.
   PYTK_DEVICE static void drain() { tma::wait_for_store_reads<0>(); }
 
- private:
-  template <DType Type>
-  PYTK_DEVICE static void store(const GemmGlobals& g, tma::Corner at, int end_row, const values_type& values,
-                                uint32_t ring) {
-    constexpr int width = chunk_width(Tile::cols, size_of(Type));
+ protected:
+  template <DType Type, int Cols>
+  PYTK_DEVICE static void store(const GemmGlobals& g, tma::Corner at, int end_row, int n,
+                                const Fragment<float, Cols>& values, uint32_t ring) {
+    constexpr int width = chunk_width(Cols, size_of(Type));
     using chunk = Chunk<size_of(Type), width, Tile::swapped>;
 #pragma unroll
-    for (int index = 0; index < ceil_div(Tile::cols, width); ++index) {
+    for (int index = 0; index < ceil_div(Cols, width); ++index) {
       // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its
       // values.
-      const int first_col = min(index * width, Tile::cols - width);
+      const int first_col = min(index * width, Cols - width);
       const uint32_t slot = ring + index % Slots * chunk_slot_bytes;
       if (index >= Slots) tma::wait_for_store_reads<Slots - 1>();
       chunk::template stage<Type>(slot, values, first_col);
@@ -66,7 +67,7 @@ struct TileStoreEpilogue {
       // The copy engine clips at the matrix's last row, but knows nothing of a group's.
       if (corner.col + chunk::out_cols > g.out.tma_cols ||
           (end_row < g.m && corner.row + chunk::out_rows > end_row)) {
-        chunk::store_by_hand(g.out, corner, end_row, g.n, slot);
+        chunk::store_by_hand(g.out, corner, end_row, n, slot);
       } else if (elect_one()) {
         tma::store(g.out_map, corner, slot);
       }

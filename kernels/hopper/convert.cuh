@@ -5,10 +5,17 @@
 
 namespace pytk {
 
-// Two values rounded to nearest, the first in the low bits. FP8 saturates, and NaN stays NaN.
+// Two values rounded to nearest, the first in the low bits. FP8 and int8 saturate. NaN stays NaN,
+// or becomes an integer 0.
 template <DType Type>
 PYTK_DEVICE uint32_t pack_pair(float first, float second) {
-  if constexpr (size_of(Type) == 1) {
+  if constexpr (Type == DType::int8) {
+    uint32_t packed;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(packed)
+        : "r"(__float2int_rn(second)), "r"(__float2int_rn(first)));
+    return packed;
+  } else if constexpr (size_of(Type) == 1) {
     return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE,
                                     Type == DType::e4m3 ? __NV_E4M3 : __NV_E5M2);
   } else {
@@ -19,6 +26,31 @@ PYTK_DEVICE uint32_t pack_pair(float first, float second) {
       asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(second), "f"(first));
     }
     return packed;
+  }
+}
+
+template <DType Type>
+PYTK_DEVICE uint32_t to_bits(float value) {
+  if constexpr (size_of(Type) == 4) {
+    return __float_as_uint(value);
+  } else {
+    return pack_pair<Type>(value, 0);
+  }
+}
+
+// A float, or an int for int32.
+template <DType Type>
+PYTK_DEVICE auto from_bits(uint32_t bits) {
+  if constexpr (Type == DType::int32) {
+    return int(bits);
+  } else if constexpr (Type == DType::int8) {
+    return float(int8_t(bits));
+  } else if constexpr (size_of(Type) == 1) {
+    return __half2float(__nv_cvt_fp8_to_halfraw(bits, Type == DType::e4m3 ? __NV_E4M3 : __NV_E5M2));
+  } else if constexpr (Type == DType::fp16) {
+    return __half2float(__ushort_as_half(bits));
+  } else {
+    return __uint_as_float(Type == DType::bf16 ? bits << 16 : bits);
   }
 }
 

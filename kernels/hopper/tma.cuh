@@ -22,19 +22,24 @@ PYTK_DEVICE void expect(kittens::semaphore& arrived, uint32_t bytes) {
                : "memory");
 }
 
-// With `ForPair`, the box lands in both blocks of the cluster and signals the semaphore in each.
-template <bool ForPair>
+// With `ForPair`, the box lands in both blocks of the cluster and signals the semaphore in each. A `Gated`
+// map has two more axes, which the box spans.
+template <bool ForPair, bool Gated = false>
 PYTK_DEVICE void load(uint32_t to, const CUtensorMap& map, Corner at, L2Policy policy, uint32_t arrived) {
-#define PYTK_LOAD(multicast, mask)                                                                      \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast  \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5]" mask ", %6;" ::"r"(to),                 \
-               "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(arrived), "l"(uint64_t(policy)), \
-               "h"(uint16_t{0b11})                                                                      \
+#define PYTK_LOAD(axes, inner, multicast, mask)                                                              \
+  asm volatile("cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               ".L2::cache_hint [%0], [%1, {%2, " inner "%3, %4}], [%5]" mask ", %6;" ::"r"(to),             \
+               "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(arrived), "l"(uint64_t(policy)),      \
+               "h"(uint16_t{0b11}), "r"(0)                                                                   \
                : "memory")
-  if constexpr (ForPair) {
-    PYTK_LOAD(".multicast::cluster", ", %7");
+  if constexpr (ForPair && Gated) {
+    PYTK_LOAD("5d", "%8, %8, ", ".multicast::cluster", ", %7");
+  } else if constexpr (Gated) {
+    PYTK_LOAD("5d", "%8, %8, ", "", "");
+  } else if constexpr (ForPair) {
+    PYTK_LOAD("3d", "", ".multicast::cluster", ", %7");
   } else {
-    PYTK_LOAD("", "");
+    PYTK_LOAD("3d", "", "", "");
   }
 #undef PYTK_LOAD
 }

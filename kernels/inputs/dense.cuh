@@ -1,14 +1,15 @@
 // Stages whose x and w both go straight from the copy engine to wgmma.
 #pragma once
 
+#include "../abi/fusion.h"
 #include "../hopper/tile.cuh"
 #include "../hopper/tma.cuh"
 
 namespace pytk {
 
-template <class Tile>
+template <class Tile, class Globals = GemmGlobals, bool Gated = false>
 struct DenseInputs {
-  using globals = GemmGlobals;
+  using globals = Globals;
   static constexpr Nvfp4Operands nvfp4 = Nvfp4Operands::none;
   static constexpr int helper_warps = 0;
   static constexpr bool permutes_k = false;
@@ -37,6 +38,7 @@ struct DenseInputs {
     const int x_batch = work.batch * g.x.batch_step, w_batch = work.batch * g.w.batch_step;
     const uint32_t x = shared_address(&args.input) + x_skip * slab_bytes;
     const uint32_t w = shared_address(&args.input) + sizeof(args.input.x) + w_skip * slab_bytes;
+    const int w_row = unsigned(work.col + w_skip) / (Gated ? 2 * gate_run : 1);
     const uint32_t arrived = shared_address(&args.inputs_arrived);
 #pragma unroll
     for (int slab = 0; slab < Tile::slabs; ++slab) {
@@ -44,8 +46,9 @@ struct DenseInputs {
 #pragma unroll
       for (int box = 0; box < Tile::tile_n; box += w_box) {
         const tma::Corner at = Tile::w_transposed ? tma::Corner{work.col + box, k + w_skip, w_batch}
-                                                  : tma::Corner{k, work.col + w_skip, w_batch};
-        tma::load<SharesW>(w + (slab * Tile::tile_n + box) * slab_bytes, g.w_map, at, g.w.policy, arrived);
+                                                  : tma::Corner{k, w_row, w_batch};
+        tma::load<SharesW, Gated>(w + (slab * Tile::tile_n + box) * slab_bytes, g.w_map, at, g.w.policy,
+                                  arrived);
       }
       tma::load<SharesX>(x + slab * Tile::tile_m * slab_bytes, g.x_map, {k, work.row + x_skip, x_batch},
                          g.x.policy, arrived);

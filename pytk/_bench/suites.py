@@ -9,6 +9,7 @@ from pytk._bench.contest import Suite
 from pytk._bench.dense import fp8, half, int8
 from pytk._bench.grouped import grouped
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
+from pytk._bench.plans import planned
 
 SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
 LARGE = [
@@ -35,6 +36,7 @@ GROUPED = [
 ]
 NVFP4 = [(7168, 16384), (4096, 7168), (7168, 2048)]
 GEMV = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
+MLP = [(4096, 4096, 4096), (4096, 28672, 4096), (600, 28672, 4096), (16, 28672, 4096)]
 # Each power of two, and the M just past it, where a tile's edge costs most.
 SWEEP = [
     (m, 4096, 4096)
@@ -101,6 +103,9 @@ SUITES = [
         partial(weights_only, against_humming=True, prepacked=False),
     ),
     Suite("nvfp4-large", "bf16 x, prepacked NVFP4 w", [(4096, *nk) for nk in NVFP4], weights_only),
+    Suite("plan-plain", "an FP8 GemmPlan with no epilogue", [*LARGE[:1], *LARGE[2:6], *DECODE], planned),
+    Suite("plan-gelu", "an FP8 GemmPlan with GELU", MLP, partial(planned, epilogue="gelu")),
+    Suite("plan-swiglu", "an FP8 GemmPlan with SwiGLU", MLP, partial(planned, epilogue="swiglu")),
     Suite("sweep", "FP8, tensor scales, promoted, N = K = 4096", SWEEP, fp8),
 ]
 

@@ -97,14 +97,6 @@ class GemmKernel:
         )
         return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
 
-    def _driver(self) -> str:
-        if self.shape.tile_m * self.shape.tile_n < 128 * 64 and self.x_type != "nvfp4":
-            return "KittensDriver<gemm>"
-        # Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled.
-        return (
-            f"OverlapDriver<gemm, {1 if self.mainloop in ('direct', 'decoded') else 4 // self.shape.slabs}>"
-        )
-
     def _types_and_inputs(self) -> tuple[str, str, str]:
         if self.x_type == "nvfp4":
             return "fp16", "fp16", f"Nvfp4PairInputs<tile, {str(self.w_type == 'nvfp4').lower()}>"
@@ -124,9 +116,15 @@ namespace {self.name} {{
 using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
 using epilogue = TileStoreEpilogue<tile, {shape.slots}>;
 struct gemm : gemm_template<tile, {inputs}, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
-const bool added = add_gemm<gemm, {self._driver()}>("{self.name}");
+const bool added = add_gemm<gemm>("{self.name}");
 }}
 """
+
+
+def dense_shapes(x_type: str, promoted: bool, w_transposed: bool) -> list[Shape]:
+    if w_transposed:
+        return _TRANSPOSED
+    return _COMMON if promoted or x_type == "int8" else _DIRECT
 
 
 def _gemm_sources() -> dict[str, list[GemmKernel]]:
@@ -158,7 +156,7 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
     return files
 
 
-def _quantize_source() -> str:
+def _conversions_source() -> str:
     by_patch = ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
     kernels = {name: (f"{name}<T>", 256) for name in (*by_patch, "quantize_nvfp4", "dequantize_nvfp4")}
     kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
@@ -170,7 +168,8 @@ def _quantize_source() -> str:
         for name, (template, threads) in kernels.items()
         if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
-    return _plain_kernels_source("quantize/nvfp4.cuh", added)
+    added += [(f"transpose<{size}>", f"transpose_{8 * size}_bit", "256") for size in (1, 2)]
+    return _plain_kernels_source(["quantize/nvfp4.cuh", "transpose.cuh"], added)
 
 
 def _gemv_source() -> str:
@@ -184,25 +183,25 @@ def _gemv_source() -> str:
         for vector, dot in vectors.items()
         for blocks in (1, 2)
     ]
-    return _plain_kernels_source("gemv.cuh", added)
+    return _plain_kernels_source(["gemv.cuh"], added)
 
 
-def _plain_kernels_source(header: str, kernels: list[tuple[str, str, str]]) -> str:
+def _plain_kernels_source(headers: list[str], kernels: list[tuple[str, str, str]]) -> str:
     """For kernels that need no driver. Each is a function, its name and its threads."""
     added = "".join(
         f'    add_kernel<{function}>("{name}", {threads}),\n' for function, name, threads in kernels
     )
-    return _head(header) + f"const bool added[] = {{\n{added}}};\n"
+    return _head(*headers, "unit.cuh") + f"const bool added[] = {{\n{added}}};\n"
 
 
-def _head(header: str) -> str:
-    return f'#include "{header}"\n#include "unit.cuh"\nusing namespace pytk;\n'
+def _head(*headers: str) -> str:
+    return "".join(f'#include "{header}"\n' for header in headers) + "using namespace pytk;\n"
 
 
 def builtin_sources() -> dict[str, str]:
     """Source files by name. Each costs seconds before its first kernel, so they are few."""
     sources = {
-        f"gemm_{name}": _head("gemm.cuh") + "".join(kernel.source() for kernel in kernels)
+        f"gemm_{name}": _head("gemm.cuh", "gemm_unit.cuh") + "".join(kernel.source() for kernel in kernels)
         for name, kernels in _gemm_sources().items()
     }
-    return sources | {"quantize": _quantize_source(), "gemv": _gemv_source()}
+    return sources | {"conversions": _conversions_source(), "gemv": _gemv_source()}

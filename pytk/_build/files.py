@@ -6,6 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent.parent
 INCLUDE = PACKAGE / "_include"
 THUNDERKITTENS = INCLUDE / "thunderkittens"
+HEADERS = INCLUDE / "pytk"
 GENERATED = INCLUDE / "generated"
 BUILTIN_UNIT = PACKAGE / "libpytk_builtin.so"
 PTXAS_REPORT = GENERATED / "ptxas.txt"
@@ -31,10 +32,13 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def mirror(source: Path, target: Path) -> None:
+def mirror(source: Path, target: Path, without: str | None = None) -> None:
     """Makes `target` hold exactly the files of `source`, touching only those that differ."""
+    names = (path.relative_to(source) for path in files_under(source))
     wanted = {
-        write_if_changed(target / path.relative_to(source), path.read_bytes()) for path in files_under(source)
+        write_if_changed(target / name, (source / name).read_bytes())
+        for name in names
+        if name.parts[0] != without
     }
     for stale in set(files_under(target)) - wanted:
         stale.unlink()

@@ -13,8 +13,19 @@ from pathlib import Path
 
 from . import thunderkittens
 from .catalog import builtin_sources
-from .files import BUILTIN_UNIT, GENERATED, PACKAGE, PTXAS_REPORT, BuildError, mirror, write_if_changed
-from .toolchain import NVCC_FLAGS, Nvcc, require_nvcc
+from .files import (
+    BUILTIN_UNIT,
+    GENERATED,
+    HEADERS,
+    INCLUDE,
+    PACKAGE,
+    PTXAS_REPORT,
+    BuildError,
+    files_under,
+    mirror,
+    write_if_changed,
+)
+from .toolchain import LINK_FLAGS, NVCC_FLAGS, Nvcc, require_nvcc
 from .wgmma import wgmma_header
 
 # Commands run in build/ and name files relative to it, so the checkout's own path is never parsed.
@@ -26,7 +37,7 @@ rule nvcc
   deps = gcc
   description = nvcc $in
 rule link_unit
-  command = $nvcc -shared $nvcc_link_flags $in -o $out
+  command = $nvcc $nvcc_link_flags $in -o $out
   description = link $out
 rule cxx
   command = $cxx $cxx_flags -MMD -MF $out.d -c $in -o $out
@@ -68,12 +79,7 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
     variables: dict[str, Iterable[object]] = {
         "nvcc": [nvcc.path],
         "nvcc_flags": [*NVCC_FLAGS, *(f"-I{folder}" for folder in includes)],
-        "nvcc_link_flags": [
-            "-arch=sm_90a",
-            "--no-device-link",
-            f"-L{nvcc.lib}",
-            "-Xlinker=-s,--exclude-libs,ALL",
-        ],
+        "nvcc_link_flags": [*LINK_FLAGS, f"-L{nvcc.lib}"],
         "cxx": shlex.split(os.environ.get("CXX") or "g++"),
         # A call crosses a dozen small files, so link-time inlining shortens it.
         "cxx_flags": ["-std=c++20", "-O2", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"]
@@ -110,7 +116,8 @@ def _compiler_report(compiled: Path) -> str:
 def build(root: Path) -> list[Path]:
     """Brings the products in the source tree up to date, and returns the files that a wheel must add."""
     nvcc, folder = require_nvcc(), root / "build"
-    headers = thunderkittens.provide(root)
+    thunderkittens.provide(root)
+    mirror(root / "kernels", HEADERS, without="binding")
     write_if_changed(GENERATED / "pytk_wgmma.cuh", wgmma_header())
     _copy_binding_headers(folder / "include")
     units = {f"units/{name}.cu": text for name, text in builtin_sources().items()}
@@ -126,4 +133,5 @@ def build(root: Path) -> list[Path]:
         write_if_changed(PACKAGE / name, (folder / name).read_bytes(), 0o755)
         for name in (BUILTIN_UNIT.name, module)
     ]
-    return [*headers, *libraries, write_if_changed(PTXAS_REPORT, report)]
+    write_if_changed(PTXAS_REPORT, report)
+    return [*files_under(INCLUDE), *libraries]

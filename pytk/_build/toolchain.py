@@ -1,5 +1,6 @@
 """Finds nvcc, and holds the flags that every unit is compiled with."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -26,6 +27,7 @@ NVCC_FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=-v",
 ]
+LINK_FLAGS = ["-shared", "-arch=sm_90a", "--no-device-link", "-Xlinker=-s,--exclude-libs,ALL"]
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,28 @@ def _probe(path: Path) -> Nvcc | None:
     return Nvcc(path, (int(version[1]), int(version[2])), headers, root / "lib")
 
 
-def find_nvcc() -> Nvcc | None:
-    """The first recent enough nvcc in CUDA_HOME, CUDA_PATH, PATH, /usr/local/cuda or NVIDIA's wheels."""
+def _candidates() -> list[Path]:
     places = [Path(home, "bin/nvcc") for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
     if on_path := shutil.which("nvcc"):
         places.append(Path(on_path))
     places.append(Path("/usr/local/cuda/bin/nvcc"))
     places += [Path(entry, "nvidia/cu13/bin/nvcc") for entry in sys.path]
-    found = (_probe(place.absolute()) for place in places if place.is_file())
+    return [place.absolute() for place in places if os.path.isfile(place)]
+
+
+def toolkit_version() -> str | None:
+    """That of the first nvcc's headers, if they lie beside it. Nothing is run."""
+    for place in _candidates()[:1]:
+        with contextlib.suppress(OSError):
+            header = (place.resolve().parent.parent / "include/cuda_runtime_api.h").read_bytes()
+            if found := re.search(rb"#define CUDART_VERSION +(\d+)", header):
+                return found[1].decode()
+    return None
+
+
+def find_nvcc() -> Nvcc | None:
+    """The first recent enough nvcc in CUDA_HOME, CUDA_PATH, PATH, /usr/local/cuda or NVIDIA's wheels."""
+    found = map(_probe, _candidates())
     return next((nvcc for nvcc in found if nvcc and nvcc.version >= OLDEST_CUDA), None)
 
 

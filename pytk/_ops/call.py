@@ -8,7 +8,7 @@ import torch
 Scale = torch.Tensor | float | None
 
 # The public call that was made, numbered as in kernels/binding/problem.h.
-GEMM, FP8_GEMM, NVFP4_GEMM, NVFP4_GEMV = range(4)
+GEMM, FP8_GEMM, NVFP4_GEMM, NVFP4_GEMV, PLAN, TRANSPOSED_PLAN = range(6)
 _RENAMED = {
     NVFP4_GEMM: {"w_scale": "global_scale", "x_blocks": "x_scale", "w_blocks": "w_scale"},
     NVFP4_GEMV: {"x": "b", "w": "a", "w_scale": "global_scale", "x_blocks": "b_scale", "w_blocks": "a_scale"},

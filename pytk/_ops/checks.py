@@ -13,7 +13,8 @@ WIDE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def check_type(name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
     if not isinstance(dtype, torch.dtype) or dtype not in allowed:
-        raise TypeError(f"{name} must be one of {', '.join([str(one) for one in allowed])}; got {dtype!r}")
+        wanted = "one of " * (len(allowed) > 1) + ", ".join([str(one) for one in allowed])
+        raise TypeError(f"{name} must be {wanted}; got {dtype!r}")
 
 
 def check_tensor(name: str, tensor: object, allowed: tuple[torch.dtype, ...]) -> None:

@@ -6,14 +6,7 @@ import pytk._C as _C
 from pytk._ops.call import GemmCall
 from pytk._ops.nvfp4.plain import as_16_bit_call
 from pytk._ops.plain import plain_gemm, warn_if_accelerator
-
-_ROW_ALIGNMENT = 16
-
-
-def _empty_with_aligned_rows(like: torch.Tensor) -> torch.Tensor:
-    """The padding is never read, since tensor maps carry the true K."""
-    k, step = like.shape[-1], _ROW_ALIGNMENT // like.element_size()
-    return like.new_empty(*like.shape[:-1], -(-k // step) * step)[..., :k]
+from pytk._ops.repack import ROW_ALIGNMENT, with_aligned_rows
 
 
 def _repack(call: GemmCall, checked: _C._CheckedGemm) -> GemmCall:
@@ -24,14 +17,14 @@ def _repack(call: GemmCall, checked: _C._CheckedGemm) -> GemmCall:
         if given.dtype == torch.float4_e2m1fn_x2:
             given = given.view(torch.uint8)  # torch cannot copy that type
         is_operand = field in ("x", "w", "x_blocks", "w_blocks")
-        packed = _empty_with_aligned_rows(given) if is_operand else given.new_empty(given.shape)
-        call = GemmCall(**{**call._asdict(), field: packed.copy_(given)})
+        packed = with_aligned_rows(given) if is_operand else given.new_empty(given.shape).copy_(given)
+        call = GemmCall(**{**call._asdict(), field: packed})
     return call
 
 
 def _with_a_k_of_zeros(call: GemmCall) -> GemmCall:
     """The copy engine cannot describe K = 0. Zeros give the same sums, and need no scales along K."""
-    x, w = (operand.new_zeros(*operand.shape[:-1], _ROW_ALIGNMENT) for operand in (call.x, call.w))
+    x, w = (operand.new_zeros(*operand.shape[:-1], ROW_ALIGNMENT) for operand in (call.x, call.w))
     x_scale, w_scale = (
         None if isinstance(scale, torch.Tensor) and scale.numel() == 0 else scale
         for scale in (call.x_scale, call.w_scale)

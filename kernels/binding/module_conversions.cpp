@@ -1,0 +1,51 @@
+#include "module.h"
+#include "quantize.h"
+#include "torch_api.h"
+#include "transpose.h"
+
+namespace pytk {
+namespace {
+
+Tensor read(py::handle tensor, const char* name) {
+  return tensor.is_none() ? Tensor{} : torch::read_tensor(tensor.ptr(), name);
+}
+
+QuantizeTensors read(py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
+  return {read(wide, "t"), read(narrow, "data"), read(scale, "scale"),
+          granularity == "block" ? scale_group : 1};
+}
+
+// Runs `launch` on the device and the current stream of `tensor`.
+template <class Launch, class... Arguments>
+void run(Launch launch, const Tensor& tensor, const Arguments&... arguments) {
+  launch(Device::at(tensor.place.index), torch::current_stream(tensor.place.index), arguments...);
+}
+
+}  // namespace
+
+void bind_conversions(py::module_& module) {
+  using py::handle;
+  module.def("_quantize",
+             [](handle wide, handle narrow, handle scale, const std::string& granularity, handle maxima) {
+               const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
+               run(launch_quantize, tensors.wide, tensors, granularity, read(maxima, "maxima"));
+             });
+  module.def("_dequantize", [](handle wide, handle narrow, handle scale, const std::string& granularity) {
+    const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
+    run(launch_dequantize, tensors.wide, tensors);
+  });
+  module.def("_quantize_nvfp4", [](handle wide, handle codes, handle scale, handle global, handle maxima) {
+    const QuantizeTensors tensors = read(wide, codes, scale, "");
+    run(launch_quantize_nvfp4, tensors.wide, tensors, read(global, "global_scale"), read(maxima, "maxima"));
+  });
+  module.def("_dequantize_nvfp4", [](handle wide, handle codes, handle scale, handle global) {
+    const QuantizeTensors tensors = read(wide, codes, scale, "");
+    run(launch_dequantize_nvfp4, tensors.wide, tensors, read(global, "global_scale"));
+  });
+  module.def("_transpose", [](handle from, handle to) {
+    const Tensor source = read(from, "source");
+    run(launch_transpose, source, source, read(to, "target"));
+  });
+}
+
+}  // namespace pytk

@@ -1,0 +1,28 @@
+"""Show or clear the cache of compiled templates and plans."""
+
+import argparse
+import time
+
+from pytk._jit import cache
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("list", "path", "clear"), default="list")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = cache.cache_folder()
+    if arguments.action == "path":
+        print(folder)
+    elif arguments.action == "clear":
+        print(f"removed {cache.clear()} units from {folder}")
+    else:
+        built = sorted(
+            (entry.library.stat().st_mtime, entry.library.stat().st_size, entry.name)
+            for entry in cache.entries()
+        )
+        for when, size, name in built:
+            print(f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(when))}  {size / 1e6:6.1f} MB  {name}")
+        total = sum(size for _, size, _ in built) / 1e6
+        print(f"{len(built)} units, {total:.1f} MB, in {folder} ({cache.VARIABLE} moves it)")
+    return 0

@@ -1,0 +1,24 @@
+"""Copies of operands that the copy engine cannot address."""
+
+import torch
+
+import pytk._C as _C
+
+ROW_ALIGNMENT = 16
+
+
+def has_aligned_rows(tensor: torch.Tensor) -> bool:
+    *outer, inner = tensor.stride()
+    size = tensor.element_size()
+    addresses = (tensor.data_ptr(), *(stride * size for stride in outer))
+    return inner == 1 and not tensor.is_neg() and all(offset % ROW_ALIGNMENT == 0 for offset in addresses)
+
+
+def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on Hopper. The padding is never read, since tensor maps carry the true sizes."""
+    k, step = tensor.shape[-1], ROW_ALIGNMENT // tensor.element_size()
+    copy = tensor.new_empty(*tensor.shape[:-1], -(-k // step) * step)[..., :k]
+    if tensor.dim() not in (2, 3) or tensor.stride(-2) != 1 or tensor.is_neg():
+        return copy.copy_(tensor)
+    _C._transpose(*(t if t.dim() == 3 else t[None] for t in (tensor, copy)))
+    return copy

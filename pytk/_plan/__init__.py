@@ -1,0 +1,1 @@
+"""pytk.GemmPlan: a plan becomes source text, then a loaded module or an emitted package."""
