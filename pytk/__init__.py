@@ -1,5 +1,6 @@
 """Low-precision matrix multiplication on NVIDIA Hopper, from PyTorch."""
 
+from pytk import nn
 from pytk._custom.kernel import Kernel, load_kernel
 from pytk._jit.messages import CompileError, KernelWarning
 from pytk._ops.explain import Explanation, explain
@@ -11,6 +12,8 @@ from pytk._ops.nvfp4.quantize import dequantize_nvfp4, quantize_nvfp4
 from pytk._ops.quantize import dequantize, quantize
 from pytk._plan.module import GemmModule
 from pytk._plan.plan import GemmPlan
+from pytk.nn._checkpoint.load import load_checkpoint
+from pytk.nn._convert import quantize_model
 
 __all__ = [
     "CompileError",
@@ -27,11 +30,14 @@ __all__ = [
     "from_blocked_scales",
     "gemm",
     "grouped_gemm",
+    "load_checkpoint",
     "load_kernel",
+    "nn",
     "nvfp4_gemm",
     "nvfp4_gemv",
     "pack_nvfp4",
     "quantize",
+    "quantize_model",
     "quantize_nvfp4",
     "to_blocked_scales",
 ]

@@ -47,6 +47,11 @@ def quantize(t):
     return np.copysign(nearest, quotient).reshape(t.shape), scale[..., 0], overall
 
 
+def round_trip(t):
+    codes, scale, overall = quantize(t)
+    return codes * np.repeat(scale, 16, -1) * overall
+
+
 class Operand(NamedTuple):
     codes: torch.Tensor
     scale: torch.Tensor

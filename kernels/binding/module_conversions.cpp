@@ -10,8 +10,18 @@ Tensor read(py::handle tensor, const char* name) {
   return tensor.is_none() ? Tensor{} : torch::read_tensor(tensor.ptr(), name);
 }
 
+// A matrix is a batch of one.
+Tensor read_matrices(py::handle object, const char* name) {
+  Tensor tensor = read(object, name);
+  if (tensor.dims() == 2) {
+    tensor.sizes = {1, tensor.sizes[0], tensor.sizes[1]};
+    tensor.strides = {0, tensor.strides[0], tensor.strides[1]};
+  }
+  return tensor;
+}
+
 QuantizeTensors read(py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
-  return {read(wide, "t"), read(narrow, "data"), read(scale, "scale"),
+  return {read_matrices(wide, "t"), read_matrices(narrow, "data"), read_matrices(scale, "scale"),
           granularity == "block" ? scale_group : 1};
 }
 
@@ -43,8 +53,8 @@ void bind_conversions(py::module_& module) {
     run(launch_dequantize_nvfp4, tensors.wide, tensors, read(global, "global_scale"));
   });
   module.def("_transpose", [](handle from, handle to) {
-    const Tensor source = read(from, "source");
-    run(launch_transpose, source, source, read(to, "target"));
+    const Tensor source = read_matrices(from, "source");
+    run(launch_transpose, source, source, read_matrices(to, "target"));
   });
 }
 

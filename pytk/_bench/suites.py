@@ -8,6 +8,7 @@ from pytk._bench.block import block_scaled, quantizer
 from pytk._bench.contest import Suite
 from pytk._bench.dense import fp8, half, int8
 from pytk._bench.grouped import grouped
+from pytk._bench.llama import llama_block
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
 
@@ -106,6 +107,17 @@ SUITES = [
     Suite("plan-plain", "an FP8 GemmPlan with no epilogue", [*LARGE[:1], *LARGE[2:6], *DECODE], planned),
     Suite("plan-gelu", "an FP8 GemmPlan with GELU", MLP, partial(planned, epilogue="gelu")),
     Suite("plan-swiglu", "an FP8 GemmPlan with SwiGLU", MLP, partial(planned, epilogue="swiglu")),
+    *(
+        Suite(
+            f"{name}-{scheme}",
+            f"{title} Llama-3-8B block, as {scheme}",
+            [(16,), (4096,)],
+            partial(llama_block, scheme=scheme, whole=name == "block"),
+            axes="tokens",
+        )
+        for name, title in {"layers": "the linear layers of a", "block": "a whole"}.items()
+        for scheme in ("fp8", "fp8-block", "int8", "nvfp4")
+    ),
     Suite("sweep", "FP8, tensor scales, promoted, N = K = 4096", SWEEP, fp8),
 ]
 

@@ -91,6 +91,10 @@ def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[tor
     if t.numel() == 0:
         return data, scale.fill_(_SMALLEST_SCALE)
     runs_kernel = on_hopper("t", t)
+    if runs_kernel and t.dim() == 2 and granularity != "tensor" and not t.is_neg():
+        # Layers do this on every call, and reshaping would double their host time.
+        _C._quantize(t, data, scale, granularity, None)
+        return data, scale
     wide, narrow, scales = _as_matrices(t.detach(), data, scale, granularity)
     if runs_kernel:
         maxima = empty_maxima(t) if granularity == "tensor" else None

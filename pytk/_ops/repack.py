@@ -20,5 +20,5 @@ def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.new_empty(*tensor.shape[:-1], -(-k // step) * step)[..., :k]
     if tensor.dim() not in (2, 3) or tensor.stride(-2) != 1 or tensor.is_neg():
         return copy.copy_(tensor)
-    _C._transpose(*(t if t.dim() == 3 else t[None] for t in (tensor, copy)))
+    _C._transpose(tensor, copy)
     return copy

@@ -13,7 +13,20 @@ from pytk._ops.plain import warn_if_accelerator
 
 PACKAGE = Path(pytk.__file__).parent
 # A layer may import only itself and those after it. "" is the public interface.
-LAYERS = ["__main__", "_cli", "_bench", "compat", "", "_plan", "_custom", "_jit", "_ops", "_build", "_C"]
+LAYERS = [
+    "__main__",
+    "_cli",
+    "_bench",
+    "compat",
+    "",
+    "nn",
+    "_plan",
+    "_custom",
+    "_jit",
+    "_ops",
+    "_build",
+    "_C",
+]
 
 
 def test_imports_go_one_way():

@@ -67,6 +67,15 @@ def nvfp4_gemm(
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
 
 
+def prepacked_gemm(
+    x: Any, codes: Any, scales: Any, global_scale: Any, bias: Any, out_dtype: Any, shape: tuple[int, int]
+) -> torch.Tensor:
+    """For a layer, which keeps a PackedNvfp4's tensors as its buffers."""
+    call = (x, codes, None, None, global_scale, bias, None, out_dtype, False, False, None,
+            NVFP4_GEMM, None, None, scales, shape)  # fmt: skip
+    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+
+
 def nvfp4_gemv(
     a: torch.Tensor,
     b: torch.Tensor,

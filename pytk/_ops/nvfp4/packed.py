@@ -25,6 +25,12 @@ def _move_nibbles(codes: torch.Tensor, source: str, target: str) -> torch.Tensor
     return two_to_a_byte(moved).contiguous()
 
 
+def packed_shapes(n: int, k: int) -> list[tuple[int, int]]:
+    """Of one matrix's codes and scales."""
+    pieces, values = round_up(n, _PIECE_ROWS) // _PIECE_ROWS, round_up(k, _SLAB) * _PIECE_ROWS
+    return [(pieces, values // 2), (pieces, values // BLOCK)]
+
+
 class PackedNvfp4:
     """NVFP4 weights and their scales, as `pack_nvfp4` returns them. `nvfp4_gemm` takes one as `w`.
 
@@ -56,10 +62,11 @@ class PackedNvfp4:
             raise ValueError(f"state is damaged: its header is {header} and its keys are {sorted(state)}")
         self._codes, self._scales = state["codes"], state["scales"]
         self._matrix_shape = n, k = header[1], header[2]
-        for name, values_in_byte, dtype in (("codes", 2, torch.uint8), ("scales", BLOCK, SCALE_TYPE)):
+        for name, dtype, shape in zip(
+            ("codes", "scales"), (torch.uint8, SCALE_TYPE), packed_shapes(n, k), strict=True
+        ):
             check_tensor(f"state['{name}']", state[name], (dtype,))
-            pieces = round_up(n, _PIECE_ROWS) // _PIECE_ROWS
-            wanted = [*self._codes.shape[:-2][:1], pieces, round_up(k, _SLAB) * _PIECE_ROWS // values_in_byte]
+            wanted = [*self._codes.shape[:-2][:1], *shape]
             if list(state[name].shape) != wanted:
                 raise ValueError(
                     f"state['{name}'] has shape {list(state[name].shape)}; N = {n} and K = {k} need {wanted}"

@@ -1,0 +1,1 @@
+"""pytk.load_checkpoint: other libraries' quantised safetensors checkpoints."""

@@ -1,0 +1,108 @@
+"""Styles for `torch.distributed.tensor.parallel.parallelize_module` that shard quantised layers.
+
+They take the arguments of torch's styles of the same names, and treat other modules as those do.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
+
+from pytk.nn._linear import Linear, convert
+from pytk.nn._schemes import SCHEMES
+
+__all__ = ["ColwiseParallel", "RowwiseParallel"]
+
+
+def _copy_from_rank(layer: Linear, mesh: DeviceMesh, rank: int) -> None:
+    for tensor in (*layer.buffers(), *layer.parameters()):
+        if not tensor.is_meta:
+            # Collectives do not take every type, but they all take bytes.
+            dist.broadcast(tensor.detach().view(-1).view(torch.uint8), group=mesh.get_group(), group_src=rank)
+
+
+def _keep_shard(layer: Linear, mesh: DeviceMesh, dim: int, source_rank: int | None) -> None:
+    scheme, sizes = SCHEMES[layer.scheme], [layer.out_features, layer.in_features]
+    name = ("out_features", "in_features")[dim]
+    if mesh.ndim != 1 or layer._shard:
+        raise ValueError("a layer is sharded once, over a mesh of one dimension")
+    length, left_over = divmod(sizes[dim], mesh.size())
+    if left_over:
+        raise ValueError(f"{name} is {sizes[dim]}, which {mesh.size()} ranks cannot share evenly")
+    if mesh.size() > 1 and length % scheme.block[dim]:
+        raise ValueError(
+            f"{name} is {sizes[dim]}, and shards of {length} would cut a scale block: "
+            f"{layer.scheme} needs a multiple of {scheme.block[dim]}"
+        )
+    if not layer.weight.is_meta:
+        layer.to(mesh.device_type)
+    if source_rank is not None:
+        _copy_from_rank(layer, mesh, source_rank)
+    start = mesh.get_local_rank() * length
+    convert(layer, layer.scheme, scheme.part(layer._weights(), sizes[0], sizes[1], dim, start, length))
+    setattr(layer, name, length)
+    if dim == 0 and layer.bias is not None:
+        layer.bias = torch.nn.Parameter(
+            layer.bias.detach()[start : start + length].clone(), layer.bias.requires_grad
+        )
+    # Keys differ by rank, so no checkpoint can take one rank's shard for another's.
+    layer._shard = f"{('column', 'row')[dim]}_shard_{mesh.get_local_rank()}_of_{mesh.size()}."
+    layer._adds_bias = dim == 0
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """The hooks around a shard, which turns all of x into some columns, or some of x into a partial sum."""
+
+    mesh: DeviceMesh
+    by_columns: bool
+    input_layouts: Any
+    output_layouts: Any
+    use_local_output: bool
+
+    def before(self, layer: Linear, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        (x,) = inputs
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.mesh, self.input_layouts, run_check=False)
+        if self.by_columns:
+            return x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        return x.redistribute(placements=[Shard(x.dim() - 1)]).to_local()
+
+    def after(self, layer: Linear, inputs: Any, local: torch.Tensor) -> torch.Tensor:
+        layout = Shard(local.dim() - 1) if self.by_columns else Partial()
+        out = DTensor.from_local(local, self.mesh, [layout], run_check=False)
+        out = out.redistribute(placements=self.output_layouts)
+        if not self.by_columns and layer.bias is not None:
+            out = out + DTensor.from_local(
+                layer.bias.to(local.dtype), self.mesh, [Replicate()], run_check=False
+            )  # type: ignore[assignment]
+        return out.to_local() if self.use_local_output else out
+
+
+def _parallelize(style: Any, layer: Linear, mesh: DeviceMesh, by_columns: bool) -> Linear:
+    _keep_shard(layer, mesh, 0 if by_columns else 1, style.src_data_rank)
+    exchange = _Exchange(mesh, by_columns, style.input_layouts, style.output_layouts, style.use_local_output)
+    layer.register_forward_pre_hook(exchange.before)
+    layer.register_forward_hook(exchange.after)
+    return layer
+
+
+class ColwiseParallel(parallel.ColwiseParallel):
+    """Each rank keeps some of the output features, with their scales and bias."""
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        if isinstance(module, Linear):
+            return _parallelize(self, module, device_mesh, by_columns=True)
+        return super()._apply(module, device_mesh)
+
+
+class RowwiseParallel(parallel.RowwiseParallel):
+    """Each rank keeps some of the input features, with their scales. The ranks' outputs are summed."""
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        if isinstance(module, Linear):
+            return _parallelize(self, module, device_mesh, by_columns=False)
+        return super()._apply(module, device_mesh)

@@ -1,0 +1,127 @@
+import copy
+import os
+import runpy
+
+import pytest
+import torch
+import transformers
+from inputs import ROOT
+from layer_oracle import SCHEMES
+
+import pytk
+
+
+def llama(**settings):
+    sizes = {"hidden_size": 256, "intermediate_size": 640, "vocab_size": 500, "num_hidden_layers": 2}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_attention_heads=4, **settings)
+    ).eval()
+
+
+def quantized_names(model):
+    return {name for name, module in model.named_modules() if isinstance(module, pytk.nn.Linear)}
+
+
+def test_skipped_and_tied_layers_are_left_alone(capsys):
+    model = llama(tie_word_embeddings=True)
+    assert pytk.quantize_model(model, "fp8", skip=["layers.0", "*_attn.[qk]_proj"]) is model
+    ends = ["self_attn.v_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    assert quantized_names(model) == {f"model.layers.1.{end}" for end in ends}
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert "5/5" in capsys.readouterr().err
+    assert len(quantized_names(pytk.quantize_model(model, "fp8", progress=False))) == 14
+    assert capsys.readouterr().err == ""
+
+
+def test_hooks_and_shared_layers_stay():
+    layer, calls = torch.nn.Linear(16, 16), []
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    model = pytk.quantize_model(torch.nn.Sequential(layer, layer), "int8")
+    model(torch.ones(16))
+    assert model[0] is model[1] is layer and layer.weight.dtype == torch.int8 and calls == [1, 1]
+
+
+def test_an_error_leaves_the_model_as_it_was():
+    model = llama()
+    with pytest.raises(ValueError, match="skip has 'lm_haed', which matches no"):
+        pytk.quantize_model(model, "fp8", skip="lm_haed")
+    model.lm_head.weight.data[3, 3] = torch.nan
+    with pytest.raises(ValueError, match=r"lm_head\.weight holds a NaN"):
+        pytk.quantize_model(model, "fp8")
+    assert not quantized_names(model)
+    pytk.quantize_model(model, "fp8", skip="lm_head")
+    with pytest.raises(ValueError, match="already quantised, as fp8"):
+        pytk.quantize_model(model, "int8", skip="lm_head")
+
+
+def test_torchs_own_encoder_still_calls_its_layers():
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 64)
+    with torch.no_grad():
+        before = model(x)
+        after = pytk.quantize_model(model, "int8")(
+            x, src_key_padding_mask=torch.zeros(2, 5, dtype=torch.bool)
+        )
+    assert 0 < (after - before).norm() / before.norm() < 0.02
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_conversion_needs_under_one_layer_of_extra_memory(scheme, device):
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(1024, 8192, False, device, torch.bfloat16) for _ in range(3))
+    )
+    layer_bytes, profiler = model[0].weight.nbytes, torch.profiler
+    activities = [profiler.ProfilerActivity.CPU]
+    with profiler.profile(activities=activities, profile_memory=True) as recorded:
+        # Made in here, so that the profiler sees them freed.
+        for layer in model:
+            layer.weight.data = layer.weight.data.clone()
+        pytk.quantize_model(model, scheme, progress=False)
+    events = sorted(
+        (e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"),
+        key=lambda e: e.start_ns(),
+    )
+    held = torch.tensor([event.nbytes() for event in events]).cumsum(0)
+    assert 3 * layer_bytes < held.max() <= 4 * layer_bytes and held[-1] < 1.6 * layer_bytes
+
+
+def test_an_adapter_trains_below_a_quantised_layer():
+    adapter, frozen = torch.nn.Linear(32, 32), pytk.nn.Linear(32, 8, scheme="nvfp4").requires_grad_(False)
+    x, target = torch.randn(16, 32), torch.randn(16, 8)
+    optimizer, losses = torch.optim.Adam(adapter.parameters(), 0.03), []
+    for _ in range(60):
+        optimizer.zero_grad()
+        losses.append(torch.nn.functional.mse_loss(frozen(adapter(x)), target))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_llama_gives_the_cpu_paths_logits(scheme):
+    model, tokens = llama().bfloat16(), torch.randint(500, (2, 70))
+    on_gpu = pytk.quantize_model(copy.deepcopy(model).cuda(), scheme)
+    seen = {}
+    for name in quantized_names(pytk.quantize_model(model, scheme)):
+        model.get_submodule(name).register_forward_hook(
+            lambda _, x, out, name=name: seen.update({name: (*x, out)})
+        )
+    with torch.no_grad():
+        expected, logits = model(tokens).logits.float(), on_gpu(tokens.cuda()).logits.float().cpu()
+        # On the same input, each layer is within a rounding.
+        for name, (x, out) in seen.items():
+            got = on_gpu.get_submodule(name)(x.cuda()).cpu()
+            torch.testing.assert_close(got, out, rtol=2**-7, atol=2**-9 * float(out.float().std()))
+    # End to end, a last-bit difference can move an activation by a whole 8-bit step.
+    error = float((logits - expected).norm() / expected.norm())
+    print(f"{scheme}: logits differ by {error:.1e}")
+    assert error < {"int8": 0.03, "nvfp4": 0.015}.get(scheme, 0.08)
+
+
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
+def test_the_example_keeps_8_bit_perplexity_within_3_percent(capsys):
+    main = runpy.run_path(ROOT / "examples/quantize_llm.py")["main"]
+    scores = main(["--schemes", "fp8", "int8", "--tokens", "1024", "--new-tokens", "4"])
+    assert scores["bf16"] < 40 and max(scores.values()) < 1.03 * scores["bf16"]
+    assert capsys.readouterr().out.count(" MB") == 3
