@@ -5,12 +5,10 @@
 #include <kittens.cuh>
 #include <lcf/lcf.cuh>
 
-#include "abi/bound.h"
-#include "unit.cuh"
+#include "abi/described.h"
 
 // `gl` is no standard-layout type, but it has no virtual bases either.
 #pragma nv_diag_suppress 1427
-#pragma GCC diagnostic ignored "-Winvalid-offsetof"
 
 namespace pytk {
 
@@ -25,7 +23,7 @@ inline constexpr DType dtype_of = std::is_same_v<T, kittens::fp8e4m3>   ? DType:
                                                                         : DType::other;
 
 template <class Maps>
-void describe_maps(BoundMember& member, int offset) {
+constexpr void describe_maps(BoundMember& member, int offset) {
   if constexpr (requires { typename Maps::DESC; }) {
     using shared = typename Maps::DESC::T;
     static_assert(dtype_of<typename shared::dtype> != DType::other, "a tensor map has an unknown type");
@@ -42,14 +40,14 @@ void describe_maps(BoundMember& member, int offset) {
 }
 
 template <class T>
-BoundMember describe_member(const char* name, int offset) {
-  BoundMember member{.name = name, .offset = offset, .bytes = sizeof(T)};
+constexpr BoundMember describe_member(const char* name, int offset) {
+  BoundMember member{.offset = offset, .bytes = sizeof(T)};
   if constexpr (kittens::ducks::gl::all<T>) {
     static_assert(dtype_of<typename T::dtype> != DType::other,
                   "a gl must hold fp8e4m3, fp8e5m2, char, half, bf16, float or int");
     static_assert(sizeof(T::tma_descs) < (BoundMember::most_maps + 2) * sizeof(CUtensorMap),
                   "a gl may have at most eight tensor maps");
-    member = {name,
+    member = {{},
               offset,
               sizeof(T),
               BoundMember::tensor,
@@ -67,6 +65,7 @@ BoundMember describe_member(const char* name, int offset) {
                   : std::is_signed_v<T>         ? BoundMember::integer
                                                 : BoundMember::unsigned_integer;
   }
+  for (int i = 0; name[i] && i + 1 < sizeof member.name; ++i) member.name[i] = name[i];
   return member;
 }
 
@@ -92,8 +91,16 @@ constexpr int bound_shared_bytes() {
                   (detail::MAX_SHARED_MEMORY_v<Template> - 1024) / detail::NUM_BLOCKS_v<Template>);
 }
 
-template <class Template, size_t Count>
-bool bind(const char* name, const BoundMember (&members)[Count]) {
+template <size_t Count>
+struct BoundDescription {
+  DescriptionHead head;
+  DescribedKernel kernel;
+  BoundMember members[Count];
+};
+
+template <class Template, class... Members>
+constexpr auto describe_bound(Members... members) {
+  constexpr int Count = sizeof...(Members);
   namespace detail = kittens::prototype::detail;
   using globals = typename Template::layout::globals;
   static_assert(std::is_aggregate_v<globals>, "globals must be a plain struct, with no constructor");
@@ -102,14 +109,11 @@ bool bind(const char* name, const BoundMember (&members)[Count]) {
   static_assert(sizeof(globals) <= max_globals_bytes, "globals are too large for a kernel's parameters");
   static_assert(bound_shared_bytes<Template>() <= 227 * 1024, "a block has at most 227 KB of shared memory");
   static_assert(detail::CLUSTER_BLOCKS_v<Template> <= 8, "a cluster has at most eight blocks");
-  static const BoundGlobals described{sizeof(globals), detail::CLUSTER_BLOCKS_v<Template>, Count, members};
-  unit_kernels().push_back({.name = name,
-                            .threads = detail::NUM_THREADS_v<Template>,
-                            .shared_bytes = bound_shared_bytes<Template>(),
-                            .blocks_per_sm = detail::NUM_BLOCKS_v<Template>,
-                            .get_handle = get_kernel_handle<kittens::prototype::lcf::kernel<Template>>,
-                            .bound = &described});
-  return true;
+  (void)kittens::prototype::lcf::kernel<pytk_entry<0, Template>>;
+  return BoundDescription<Count>{
+      {unit_abi_version, 1, {sizeof(globals), detail::CLUSTER_BLOCKS_v<Template>, Count}},
+      {detail::NUM_THREADS_v<Template>, bound_shared_bytes<Template>(), detail::NUM_BLOCKS_v<Template>},
+      {members...}};
 }
 
 }  // namespace pytk

@@ -18,6 +18,7 @@ PYTK_DEVICE void sum_rows(const GemvGlobals& g, int batch, int first_row, Dot& d
   const int64_t scale_stride = g.a_scale.blocked ? 16 : g.a_scale.row_stride;
   const int last = g.rows - 1 - first_row;
   follow_previous_kernel();
+  if (threadIdx.x == 0) prefetch_factor(g.global_scale, batch, first_row, g.rows);
 #pragma unroll 1
   for (uint32_t start = uniform_warp_id() * 32 * Dot::blocks; start < g.k_blocks;
        start += blockDim.x * Dot::blocks) {

@@ -1,11 +1,11 @@
-// What an emitted plan's source is written against. Users keep those files, so every name in pytk::v1 must
-// go on working; a change that cannot keep them goes into a plan_v2.cuh.
+// What an emitted plan's source is written against. Users keep those files, so PYTK_PLAN_V1 and the
+// names in pytk::v1 must go on working; a change that cannot keep them goes into a plan_v2.cuh.
 #pragma once
 
 #include "epilogue/activations.cuh"
 #include "epilogue/fused.cuh"
 #include "gemm.cuh"
-#include "gemm_unit.cuh"
+#include "gemm_launch.cuh"
 
 namespace pytk::v1 {
 
@@ -20,20 +20,44 @@ struct Tiling {
   int blocks_per_sm = 1;
 };
 
+}  // namespace pytk::v1
+
+namespace pytk {
+
 template <class Plan, int M, int N, int Stages, int Slabs, int Slots, bool Swapped, int BlocksPerSm>
-struct Kernel {
+struct PlanKernel {
   using tile = Tile<Plan::x, Plan::w, M, N, Slabs, Swapped, Plan::w_transposed>;
   using mainloop = std::conditional_t<Plan::promoted, PromotedMainloop<tile>, DirectMainloop<tile>>;
   struct gemm : gemm_template<tile, DenseInputs<tile, FusedGlobals, Plan::gated>, mainloop,
                               FusedEpilogue<tile, Slots, Plan>, Stages, BlocksPerSm> {};
 };
 
-// A plan is a struct with the constants x, w, accumulator, c, out, w_transposed, promoted and gated, and a
-// static device function `epilogue`.
-template <class Plan, Tiling T>
-bool add(const char* name) {
-  return add_gemm<
-      typename Kernel<Plan, T.m, T.n, T.stages, T.slabs, T.slots, T.swapped, T.blocks_per_sm>::gemm>(name);
+// Compilers that run side by side each make a part of the kernels.
+template <class Plan, v1::Tiling T, int Index>
+constexpr DescribedKernel describe_tiling() {
+  using kernel = PlanKernel<Plan, T.m, T.n, T.stages, T.slabs, T.slots, T.swapped, T.blocks_per_sm>;
+  using launch = GemmLaunch<pytk_entry<Index, typename kernel::gemm>>;
+  if constexpr (Index % PYTK_PARTS == PYTK_PART) launch::Driver::kernel();
+  return launch::described;
 }
 
-}  // namespace pytk::v1
+template <size_t Count>
+struct PlanDescription {
+  DescriptionHead head;
+  DescribedKernel kernels[Count];
+};
+
+template <class Plan, v1::Tiling... Tilings>
+constexpr auto describe_plan() {
+  return []<int... Index>(std::integer_sequence<int, Index...>) {
+    return PlanDescription<sizeof...(Index)>{{unit_abi_version, sizeof...(Index)},
+                                             {describe_tiling<Plan, Tilings, Index>()...}};
+  }(std::make_integer_sequence<int, sizeof...(Tilings)>{});
+}
+
+}  // namespace pytk
+
+// It takes a plan and its tilings. A plan is a struct with the constants x, w, accumulator, c, out,
+// w_transposed, promoted and gated, and a static device function `epilogue`.
+#define PYTK_PLAN_V1(...) \
+  extern "C" __device__ const auto pytk_description = pytk::describe_plan<__VA_ARGS__>()

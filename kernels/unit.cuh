@@ -24,6 +24,14 @@ bool add_kernel(const char* name, int threads) {
   return true;
 }
 
+template <class Launch>
+bool add_gemm(const char* name) {
+  unit_kernels().push_back({name, Launch::described.threads, Launch::described.shared_bytes,
+                            Launch::described.blocks_per_sm, get_kernel_handle<Launch::Driver::kernel()>,
+                            &Launch::traits});
+  return true;
+}
+
 }  // namespace pytk
 
 extern "C" __attribute__((weak, visibility("default"))) pytk::UnitInfo pytk_unit() {

@@ -43,7 +43,7 @@ def make_scale(operand, kind, dtype=torch.float32):
 
 
 def bits(tensor):
-    return tensor.contiguous().view(torch.uint8).cpu()
+    return tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8).cpu()
 
 
 class Guarded:

@@ -16,7 +16,7 @@ struct BoundMember {
   enum Kind { tensor, real, integer, unsigned_integer, flag };
   static constexpr int most_maps = 8;
 
-  const char* name;
+  char name[64];
   int offset, bytes;
   Kind kind;
   // The rest describes a tensor. Its dimensions are batch, depth, rows and columns.
@@ -33,7 +33,6 @@ inline constexpr int max_globals_bytes = 32764;
 
 struct BoundGlobals {
   int bytes, cluster_size, member_count;
-  const BoundMember* members;
 };
 
 }  // namespace pytk

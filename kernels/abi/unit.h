@@ -12,14 +12,12 @@ namespace pytk {
 inline constexpr int unit_abi_version = 2;
 
 struct GemmTraits;
-struct BoundGlobals;
 
 struct KernelInfo {
   const char* name;
   int threads, shared_bytes, blocks_per_sm;
   int (*get_handle)(CUkernel*);  // returns a cudaError_t
   const GemmTraits* gemm;        // null unless the kernel takes GemmGlobals
-  const BoundGlobals* bound;     // null unless it is a user's template
 };
 
 struct UnitInfo {

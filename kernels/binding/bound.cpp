@@ -159,14 +159,15 @@ bool check_together(const std::vector<BoundTensor>& tensors) {
 
 }  // namespace
 
-void launch_bound(const Kernel& kernel, const BoundCall& call) {
-  const BoundGlobals& described = *kernel.info.bound;
+void launch_bound(const DescribedUnit& unit, const BoundCall& call) {
+  const Kernel& kernel = unit.kernels.front();
+  const BoundGlobals& described = unit.globals;
   if (int(call.arguments.size()) != described.member_count)
     fail<TypeError>(kernel.info.name, " takes ", described.member_count, " arguments");
   GlobalsBuffer globals(described.bytes);
   std::vector<BoundTensor> tensors;
   for (int i = 0; i < described.member_count; ++i) {
-    const BoundMember& member = described.members[i];
+    const BoundMember& member = unit.members[i];
     if (member.kind == BoundMember::tensor) {
       tensors.push_back(read_member(member, call.arguments[i], i >= call.first_output));
     } else {

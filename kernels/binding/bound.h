@@ -3,8 +3,7 @@
 
 #include <array>
 
-#include "../abi/bound.h"
-#include "kernel.h"
+#include "described_unit.h"
 #include "torch_api.h"
 
 namespace pytk {
@@ -16,6 +15,6 @@ struct BoundCall {
 };
 
 // Meta tensors are only checked.
-void launch_bound(const Kernel& kernel, const BoundCall& call);
+void launch_bound(const DescribedUnit& unit, const BoundCall& call);
 
 }  // namespace pytk

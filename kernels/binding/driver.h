@@ -15,6 +15,8 @@ namespace pytk {
   X(cuCtxGetDevice)                    \
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \
+  X(cuLibraryLoadData)                 \
+  X(cuLibraryGetKernel)                \
   X(cuKernelGetFunction)               \
   X(cuKernelSetAttribute)              \
   X(cuOccupancyMaxActiveClusters)      \

@@ -47,7 +47,7 @@ struct LaunchConfig : CUlaunchConfig {
 void Kernel::prepare(const Device& device) const {
   if (device.ordinal < int(functions_.size()) && functions_[device.ordinal]) return;
   const RelaxedCapture relaxed;
-  if (const int error = info.get_handle(&handle_)) {
+  if (const int error = get_handle_(&handle_)) {
     fail<RuntimeError>("pytk: CUDA error ", error, " while loading kernel ", info.name,
                        ". The NVIDIA driver must support CUDA ", CUDA_VERSION / 1000, ", which built pytk");
   }

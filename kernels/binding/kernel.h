@@ -1,6 +1,7 @@
 // Loading units and launching their kernels. Calls that take a device need a DeviceGuard for it.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,9 @@ struct LaunchShape {
 
 class Kernel {
  public:
-  explicit Kernel(const KernelInfo& info) : info(info) {}
+  explicit Kernel(const KernelInfo& info) : info(info), get_handle_(info.get_handle) {}
+  Kernel(const KernelInfo& info, std::function<int(CUkernel*)> get_handle)
+      : info(info), get_handle_(get_handle) {}
 
   void launch(const Device& device, CUstream stream, const LaunchShape& shape, const void* globals) const;
 
@@ -35,6 +38,7 @@ class Kernel {
   // Loads the kernel and raises its shared-memory limit, once for each device.
   void prepare(const Device& device) const;
 
+  std::function<int(CUkernel*)> get_handle_;
   mutable CUkernel handle_ = nullptr;
   // For each prepared device, the function in its primary context. The handle serves any context, but the
   // driver must look it up at each launch.

@@ -9,28 +9,19 @@
 namespace pytk {
 namespace {
 
-// Units are never unloaded, and the planner's table points into them.
-struct Unit {
-  std::span<const Kernel> kernels;
+using Unit = DescribedUnit;
 
-  explicit Unit(const std::string& path) {
-    static std::map<std::string, std::vector<Kernel>> loaded;
-    if (!loaded.contains(path)) loaded[path] = load_unit(path);
-    kernels = loaded[path];
-  }
-
-  const Kernel& first_with(auto KernelInfo::* description) const {
-    if (kernels.empty() || !(kernels.front().info.*description))
-      fail<ValueError>("the source adds no kernel of the right kind");
-    return kernels.front();
-  }
-};
+// Units are never unloaded: captured graphs and the planner's table point into them. Equal ones are shared.
+Unit* load(const std::string& name, const std::string& description, const std::vector<std::string>& cubins,
+           const std::vector<std::pair<int, std::string>>& symbols) {
+  static std::map<std::pair<std::string, std::vector<std::string>>, Unit> loaded;
+  return &loaded.try_emplace({name, cubins}, name, description, cubins, symbols).first->second;
+}
 
 // For each member of a template's globals, its torch dtype or the Python type of its values.
 py::list member_types(const Unit& unit) {
-  const BoundGlobals& globals = *unit.first_with(&KernelInfo::bound).info.bound;
   py::list types;
-  for (const BoundMember& member : std::span(globals.members, globals.member_count)) {
+  for (const BoundMember& member : unit.members) {
     PyTypeObject* scalar = member.kind == BoundMember::real   ? &PyFloat_Type
                            : member.kind == BoundMember::flag ? &PyBool_Type
                                                               : &PyLong_Type;
@@ -42,13 +33,12 @@ py::list member_types(const Unit& unit) {
 
 void run_bound(const Unit& unit, const py::tuple& arguments, int first_output,
                std::optional<std::array<int, 3>> grid) {
-  launch_bound(unit.first_with(&KernelInfo::bound),
-               {{PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, first_output, grid});
+  launch_bound(unit, {{PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, first_output, grid});
 }
 
 void run_fused(const Unit& unit, py::handle gemm, py::handle c, py::handle alpha, py::handle beta,
                std::optional<std::array<int, 3>> cluster) {
-  unit.first_with(&KernelInfo::gemm);
+  if (!unit.members.empty()) fail<ValueError>("the source is not a plan's");
   const auto arguments = GemmArguments::of(gemm.ptr());
   FusedCall call{arguments.read(), c.is_none() ? Tensor{} : torch::read_tensor(c.ptr(), "C"),
                  read_scale(alpha.ptr(), "alpha"), read_scale(beta.ptr(), "beta")};
@@ -81,8 +71,8 @@ void check_plan_memory(py::handle a, py::handle b, py::handle c, py::handle alph
 
 void bind_units(py::module_& module) {
   module.def("_check_plan_memory", check_plan_memory);
+  module.def("_load_unit", load, py::return_value_policy::reference);
   py::class_<Unit>(module, "_Unit")
-      .def(py::init<std::string>())
       .def("member_types", member_types)
       .def("run_bound", run_bound)
       .def("run_fused", run_fused);

@@ -26,7 +26,7 @@ struct KittensDriver {
   struct sized : T {
     static constexpr int MAX_SHARED_MEMORY = T::NUM_BLOCKS * shared_bytes + 1024;
   };
-  static constexpr auto kernel = lcf::kernel<sized>;
+  static constexpr auto kernel() { return lcf::kernel<sized>; }
 };
 
 template <int Stages>
@@ -124,7 +124,7 @@ template <class T, int Unroll>
 struct OverlapDriver {
   static constexpr int shared_bytes =
       offsetof(OverlapShared<T>, finish_finished) + sizeof(kittens::semaphore);
-  static constexpr auto kernel = overlap_kernel<T, Unroll>;
+  static constexpr auto kernel() { return overlap_kernel<T, Unroll>; }
 };
 
 }  // namespace pytk

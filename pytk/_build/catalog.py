@@ -116,7 +116,7 @@ namespace {self.name} {{
 using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
 using epilogue = TileStoreEpilogue<tile, {shape.slots}>;
 struct gemm : gemm_template<tile, {inputs}, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
-const bool added = add_gemm<gemm>("{self.name}");
+const bool added = add_gemm<GemmLaunch<gemm>>("{self.name}");
 }}
 """
 
@@ -201,7 +201,8 @@ def _head(*headers: str) -> str:
 def builtin_sources() -> dict[str, str]:
     """Source files by name. Each costs seconds before its first kernel, so they are few."""
     sources = {
-        f"gemm_{name}": _head("gemm.cuh", "gemm_unit.cuh") + "".join(kernel.source() for kernel in kernels)
+        f"gemm_{name}": _head("gemm.cuh", "gemm_launch.cuh", "unit.cuh")
+        + "".join(kernel.source() for kernel in kernels)
         for name, kernels in _gemm_sources().items()
     }
     return sources | {"conversions": _conversions_source(), "gemv": _gemv_source()}

@@ -25,7 +25,7 @@ from .files import (
     mirror,
     write_if_changed,
 )
-from .toolchain import LINK_FLAGS, NVCC_FLAGS, Nvcc, require_nvcc
+from .toolchain import NVCC_FLAGS, Nvcc, require_nvcc
 from .wgmma import wgmma_header
 
 # Commands run in build/ and name files relative to it, so the checkout's own path is never parsed.
@@ -37,7 +37,7 @@ rule nvcc
   deps = gcc
   description = nvcc $in
 rule link_unit
-  command = $nvcc $nvcc_link_flags $in -o $out
+  command = $nvcc -shared $nvcc_link_flags $in -o $out
   description = link $out
 rule cxx
   command = $cxx $cxx_flags -MMD -MF $out.d -c $in -o $out
@@ -79,7 +79,12 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
     variables: dict[str, Iterable[object]] = {
         "nvcc": [nvcc.path],
         "nvcc_flags": [*NVCC_FLAGS, *(f"-I{folder}" for folder in includes)],
-        "nvcc_link_flags": [*LINK_FLAGS, f"-L{nvcc.lib}"],
+        "nvcc_link_flags": [
+            "-arch=sm_90a",
+            "--no-device-link",
+            f"-L{nvcc.lib}",
+            "-Xlinker=-s,--exclude-libs,ALL",
+        ],
         "cxx": shlex.split(os.environ.get("CXX") or "g++"),
         # A call crosses a dozen small files, so link-time inlining shortens it.
         "cxx_flags": ["-std=c++20", "-O2", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"]

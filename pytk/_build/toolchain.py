@@ -27,7 +27,6 @@ NVCC_FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=-v",
 ]
-LINK_FLAGS = ["-shared", "-arch=sm_90a", "--no-device-link", "-Xlinker=-s,--exclude-libs,ALL"]
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,10 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"removed {cache.clear()} units from {folder}")
     else:
         built = sorted(
-            (entry.library.stat().st_mtime, entry.library.stat().st_size, entry.name)
-            for entry in cache.entries()
+            (path.stat().st_mtime, path.stat().st_size, name) for path, name in cache.entries().items()
         )
         for when, size, name in built:
-            print(f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(when))}  {size / 1e6:6.1f} MB  {name}")
+            print(f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(when))}  {size / 1e6:6.2f} MB  {name}")
         total = sum(size for _, size, _ in built) / 1e6
         print(f"{len(built)} units, {total:.1f} MB, in {folder} ({cache.VARIABLE} moves it)")
     return 0

@@ -23,7 +23,9 @@ def load_unit(source: Source) -> tuple[_C._Unit, str]:
     """The unit and the compiler's log. Warnings go to whoever called the public function."""
     entry = cached_unit(source)
     warn_if_slow(entry.log, source.name, stacklevel=4)
-    return _C._Unit(bytes(entry.library)), with_real_names(entry.log, source)
+    return _C._load_unit(source.name, entry.description, entry.cubins, entry.kernels), with_real_names(
+        entry.log, source
+    )
 
 
 def register(runner: Runner) -> str:

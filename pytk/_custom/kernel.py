@@ -19,18 +19,15 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 def _appendix(template: str, signature: Signature) -> str:
-    members = "".join(
-        f'    pytk::describe_member<decltype(globals::{name})>("{name}", offsetof(globals, {name})),\n'
+    members = ",\n".join(
+        f'    pytk::describe_member<decltype(pytk_globals::{name})>("{name}", offsetof(pytk_globals, {name}))'
         for name in signature.names
     )
     return f"""#include <pytk/bind.cuh>
 using pytk_template = {template};
-namespace pytk_bound {{
-using globals = pytk_template::layout::globals;
-const pytk::BoundMember members[] = {{
-{members}}};
-const bool bound = pytk::bind<pytk_template>("{template}", members);
-}}"""
+using pytk_globals = pytk_template::layout::globals;
+extern "C" __device__ const auto pytk_description = pytk::describe_bound<pytk_template>(
+{members});"""
 
 
 def _read_grid(grid: Any) -> tuple[int, ...]:

@@ -1,16 +1,17 @@
 """Compiled units on disk.
 
-An entry is a folder named for its source's key and its headers' contents. It appears by one rename, and is
-checked against its manifest each time it is used, so a half-written or damaged one is simply built again.
+An entry is a zip file named for its source's key and its headers' contents. It appears by one rename, and its
+checksums are tested on each use, so a half-written or damaged one is simply built again.
 """
 
 import json
 import os
-import shutil
 import stat
 import tempfile
-from dataclasses import dataclass
+import zipfile
+import zlib
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -21,18 +22,17 @@ from pytk._jit.source import Source, digest, file_digest
 
 VARIABLE = "PYTK_CACHE_DIR"
 _LAYOUT = "units-v1"
-_LIBRARY, _MANIFEST = "unit.so", "manifest.json"
-
-
-@dataclass(frozen=True)
-class Entry:
-    folder: Path
-    name: str
-    log: str
-
-    @property
-    def library(self) -> Path:
-        return self.folder / _LIBRARY
+_MANIFEST = "manifest.json"
+_DAMAGED = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def _can_hold(path: Path) -> bool:
@@ -61,41 +61,52 @@ def _check_private(folder: Path) -> None:
         )
 
 
-def _open(folder: Path, source: Source | None = None) -> Entry | None:
-    """The entry, if it is whole and, given a source, was built from today's headers and toolkit."""
+def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
+    return json.loads(archive.read(_MANIFEST))
+
+
+def _open(path: Path, source: Source) -> Compiled | None:
+    """The entry, if it is whole and was built from today's headers and toolkit."""
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if file_digest(folder / _LIBRARY) != manifest["library"]:
-            return None
-        if source is not None:
+        with zipfile.ZipFile(path) as archive:
+            manifest = _manifest(archive)
             if any(file_digest(header_path(source, *name)) != was for *name, was in manifest["headers"]):
                 return None
             # Where either is unknown, as on a machine with no compiler, the unit is still good.
             if len({manifest["toolkit"], toolkit_version()} - {None}) > 1:
                 return None
-        return Entry(folder, manifest["name"], manifest["log"])
-    except (OSError, ValueError, LookupError, TypeError):
+            cubins = [archive.read(f"{part}.cubin") for part in range(manifest["parts"])]
+            return Compiled(
+                cubins, manifest["kernels"], archive.read("description"), manifest["log"], manifest["headers"]
+            )
+    except _DAMAGED:
         return None
 
 
-def _find(cache: Path, source: Source) -> Entry | None:
-    return next(filter(None, (_open(folder, source) for folder in cache.glob(f"{source.key}-*"))), None)
+def _find(cache: Path, source: Source) -> Compiled | None:
+    return next(filter(None, (_open(path, source) for path in cache.glob(f"{source.key}-*.zip"))), None)
 
 
-def _publish(cache: Path, source: Source, compiled: Compiled) -> Entry:
-    manifest = {"name": source.name, "library": digest(compiled.library), "log": compiled.log}
+def _publish(cache: Path, source: Source, compiled: Compiled) -> Compiled:
     inputs = {"headers": compiled.headers, "toolkit": toolkit_version()}
-    staged = cache / f"{source.key}.partial"
-    folder = cache / f"{source.key}-{digest(json.dumps(inputs).encode())}"
-    for stale in (staged, folder):
-        shutil.rmtree(stale, ignore_errors=True)
-    staged.mkdir(mode=0o700)
-    (staged / _LIBRARY).write_bytes(compiled.library)
-    (staged / _MANIFEST).write_text(json.dumps(manifest | inputs))
-    return Entry(staged.rename(folder), source.name, compiled.log)
+    outputs = {
+        "name": source.name,
+        "parts": len(compiled.cubins),
+        "kernels": compiled.kernels,
+        "log": compiled.log,
+    }
+    staged = cache / f"{source.key}-partial"
+    with zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_MANIFEST, json.dumps(inputs | outputs))
+        archive.writestr("description", compiled.description)
+        for part, cubin in enumerate(compiled.cubins):
+            archive.writestr(f"{part}.cubin", cubin)
+    staged.chmod(0o644)
+    staged.replace(cache / f"{source.key}-{digest(json.dumps(inputs).encode())}.zip")
+    return compiled
 
 
-def cached_unit(source: Source) -> Entry:
+def cached_unit(source: Source) -> Compiled:
     """Compiles at most once, however many processes ask. A hit writes nothing and starts no compiler."""
     cache = cache_folder()
     if entry := _find(cache, source):
@@ -116,15 +127,23 @@ def _lock(cache: Path, key: str) -> FileLock:
     return FileLock(cache / f"{key}.lock", mode=0o600)
 
 
-def entries() -> list[Entry]:
-    return list(filter(None, map(_open, sorted(cache_folder().glob("*-*")))))
+def entries() -> dict[Path, str]:
+    """Each entry's file and its kernel's name."""
+    names = {}
+    for path in cache_folder().glob("*.zip"):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                names[path] = _manifest(archive)["name"]
+        except _DAMAGED:
+            names[path] = "(damaged)"
+    return names
 
 
 def clear() -> int:
-    """Waits for builds under way, and returns how many entries it removed. Loaded units go on working."""
+    """Returns how many entries it removed. Loaded units go on working."""
     cache = cache_folder()
-    folders = [path for path in cache.glob("*") if path.is_dir()]
-    for folder in folders:
-        with _lock(cache, folder.stem.partition("-")[0]):
-            shutil.rmtree(folder, ignore_errors=True)
-    return len(folders)
+    paths = list(cache.glob("*-*"))
+    for path in paths:
+        with _lock(cache, path.name.partition("-")[0]):
+            path.unlink(missing_ok=True)
+    return len(paths)

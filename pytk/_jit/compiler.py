@@ -5,22 +5,26 @@ import os
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytk._build.files import BuildError
-from pytk._build.toolchain import LINK_FLAGS, NVCC_FLAGS, OLDEST_CUDA, Nvcc, find_nvcc
+from pytk._build.toolchain import NVCC_FLAGS, OLDEST_CUDA, Nvcc, find_nvcc
 from pytk._jit.messages import APPENDIX, FOLDER, TEXT, compile_error
 from pytk._jit.source import Source, file_digest
 
 # A header's folder (its number in Source.folders, or -1 for an absolute path), its path there and its digest.
 Header = tuple[int, str, str | None]
 _ATTEMPTS = 3
+_MOST_JOBS = 8  # each takes about a gigabyte
 
 
 @dataclass(frozen=True)
 class Compiled:
-    library: bytes
+    cubins: list[bytes]
+    kernels: list[tuple[int, str]]  # the cubin and the symbol of each
+    description: bytes  # see kernels/abi/described.h
     log: str
     headers: list[Header]
 
@@ -52,12 +56,15 @@ def _lay_out(source: Source, work: Path) -> Path:
     return unit
 
 
-def _run(nvcc: Nvcc, source: Source, work: Path, *arguments: object) -> str:
+def _compile_part(nvcc: Nvcc, source: Source, work: Path, unit: Path, part: int, parts: int) -> str:
+    """Leaves unit.cubin, unit.ptx and unit.d in a folder named for the part, and returns the log."""
+    (work / str(part)).mkdir(exist_ok=True)
+    flags = [*NVCC_FLAGS, *(f"-I{FOLDER}{index}" for index in range(len(source.folders)))]
+    flags += [f"-DPYTK_PART={part}", f"-DPYTK_PARTS={parts}", "--keep", f"--keep-dir={part}"]
     result = subprocess.run(
-        [nvcc.path, *map(str, arguments)],
+        [nvcc.path, *flags, "-MMD", "-MF", f"{part}/unit.d", "-cubin", unit, "-o", f"{part}/unit.cubin"],
         cwd=work,
-        # Its own temporary files then go when this folder does.
-        env={**os.environ, "TMPDIR": str(work), "LC_ALL": "C"},
+        env={**os.environ, "TMPDIR": ".", "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -68,29 +75,46 @@ def _run(nvcc: Nvcc, source: Source, work: Path, *arguments: object) -> str:
     return result.stdout
 
 
+def _gather(folders: list[Path], log: str, headers: list[Header]) -> Compiled:
+    texts = [(folder / "unit.ptx").read_text(errors="replace") for folder in folders]
+    entries = sorted(
+        (int(index), part, symbol)
+        for part, text in enumerate(texts)
+        for symbol, index in re.findall(r"\.entry (\w*10pytk_entryILi(\d+)E\w*)", text)
+    )
+    # PTX leaves out the zeros at the end of a constant.
+    found = re.search(r"\.b8 pytk_description\[(\d+)\](?: = \{([\d, ]*)\})?;", texts[0])
+    description = (
+        bytes(map(int, re.findall(r"\d+", found[2] or ""))).ljust(int(found[1]), b"\0") if found else b""
+    )
+    cubins = [(folder / "unit.cubin").read_bytes() for folder in folders]
+    return Compiled(cubins, [entry[1:] for entry in entries], description, log, headers)
+
+
+def _jobs() -> int:
+    limit = os.environ.get("MAX_JOBS", "")
+    return max(1, int(limit)) if limit.isdecimal() else min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+
+
 def compile_unit(source: Source) -> Compiled:
     if (nvcc := find_nvcc()) is None:
         raise BuildError(
             f"compiling {source.name} needs nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later and g++, and "
             "pytk found no working pair. Set CUDA_HOME, or run: pip install 'pytk-kernels[nvcc]'"
         )
-    with tempfile.TemporaryDirectory(prefix="pytk-") as temporary:
+    parts = min(source.most_parts, _jobs())
+    with tempfile.TemporaryDirectory(prefix="pytk-") as temporary, ThreadPoolExecutor(parts) as pool:
         work = Path(temporary)
         unit, before = _lay_out(source, work), None
-        flags = [*NVCC_FLAGS, *(f"-I{FOLDER}{index}" for index in range(len(source.folders)))]
-        # Host code that nothing calls, such as a file's own main, is dropped with whatever it would need.
-        flags += ["-Xcompiler=-O0,-ffunction-sections,-fdata-sections", "-MMD", "-MF", "unit.d"]
         for _ in range(_ATTEMPTS):
-            log = _run(nvcc, source, work, *flags, "-c", unit, "-o", "unit.o")
-            names = _included(os.fsdecode((work / "unit.d").read_bytes()), nvcc)
+            log = "".join(
+                pool.map(lambda part: _compile_part(nvcc, source, work, unit, part, parts), range(parts))
+            )
+            names = _included(os.fsdecode((work / "0/unit.d").read_bytes()), nvcc)
             headers = [(*name, file_digest(header_path(source, *name))) for name in names]
             # A header saved during the compilation would pair its new digest with the old code.
             started = (work / unit).stat().st_ctime_ns
             if headers == before or all(header_path(source, *n).stat().st_ctime_ns <= started for n in names):
-                break
+                return _gather([work / str(part) for part in range(parts)], log, headers)
             before = headers
-        else:
-            raise BuildError(f"the headers of {source.name} kept changing while it was compiled")
-        link = [*LINK_FLAGS, f"-L{nvcc.lib}", "-Xlinker=--gc-sections,--no-undefined"]
-        _run(nvcc, source, work, *link, "unit.o", "-o", "unit.so")
-        return Compiled((work / "unit.so").read_bytes(), log, headers)
+    raise BuildError(f"the headers of {source.name} kept changing while it was compiled")

@@ -20,6 +20,7 @@ class Source:
     file: str  # what messages call the text
     include_dirs: tuple[Path, ...] = ()
     appendix: str = ""  # generated lines that follow the text
+    most_parts: int = 1  # how many compilers may share the work; the text reads PYTK_PART and PYTK_PARTS
 
     @classmethod
     def read(cls, name: str, path: Path, include_dirs: tuple[Path, ...] = (), appendix: str = "") -> "Source":
@@ -39,7 +40,7 @@ class Source:
     def key(self) -> str:
         """Of everything but the headers, which only a compilation reveals. No path is part of it."""
         added_flags = [os.environ.get(f"NVCC_{where}_FLAGS") for where in ("PREPEND", "APPEND")]
-        parts = [self.text, self.appendix, len(self.folders), NVCC_FLAGS, added_flags, os.uname().machine]
+        parts = [self.text, self.appendix, len(self.folders), NVCC_FLAGS, added_flags]
         return digest(json.dumps(parts).encode())
 
 

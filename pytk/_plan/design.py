@@ -58,18 +58,17 @@ class Design:
                 *(f"  static constexpr {constant};" for constant in constants),
                 f"\n  {head} {{ return {self.epilogue.cuda}; }}",
                 "};\n",
-                "// The planner picks one of these for each call.",
-                "const bool added[] = {",
-                *map(_added, self.shapes),
-                "};\n",
+                "// The planner picks one of these tilings for each call.",
+                "PYTK_PLAN_V1(\n    plan,",
+                ",\n".join(map(_tiling, self.shapes)) + ");\n",
             ]
         )
 
 
-def _added(shape: Shape) -> str:
+def _tiling(shape: Shape) -> str:
     settings = ", ".join(
         f".{field.name.removeprefix('tile_')} = {str(getattr(shape, field.name)).lower()}"
         for field in fields(shape)
         if getattr(shape, field.name) != field.default
     )
-    return f'    add<plan, Tiling{{{settings}}}>("{shape.tile_m}x{shape.tile_n}"),'
+    return f"    Tiling{{{settings}}}"

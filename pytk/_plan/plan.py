@@ -4,7 +4,7 @@ import keyword
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -115,9 +115,9 @@ class GemmPlan:
         `source` is an emitted copy of the plan's CUDA file, to compile in its place.
         """
         design = self._design()
-        if source is None:
-            return GemmModule(design, Source(self.name, design.source(), f"<plan {self.name}>"))
-        return GemmModule(design, Source.read(self.name, Path(source)))
+        own = Source(self.name, design.source(), f"<plan {self.name}>")
+        chosen = own if source is None else Source.read(self.name, Path(source))
+        return GemmModule(design, replace(chosen, most_parts=len(design.shapes)))
 
     def emit(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Writes a package that pip can install, and returns its folder. It needs no GPU and no compiler.

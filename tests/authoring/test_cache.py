@@ -1,6 +1,5 @@
 """The cache, on a source that is quick to compile. A wrapper around nvcc counts the compilations."""
 
-import ctypes
 import os
 import signal
 import stat
@@ -18,11 +17,11 @@ from pytk._jit import cache
 from pytk._jit.source import Source
 
 pytestmark = pytest.mark.nvcc
-TEXT = '#include "value.h"\nextern "C" __attribute__((visibility("default"))) int value() { return VALUE; }\n'
+TEXT = '#include "value.h"\nextern "C" __device__ const char pytk_description[] = {VALUE, 0};\n'
 LOAD = """
-import ctypes, pathlib, sys
+import pathlib, sys
 from pytk._jit import cache, source
-print(ctypes.CDLL(cache.cached_unit(source.Source.read("unit", pathlib.Path(sys.argv[1]))).library).value())
+print(cache.cached_unit(source.Source.read("unit", pathlib.Path(sys.argv[1]))).description[0])
 """
 
 
@@ -47,7 +46,7 @@ class Project:
         return cache.cached_unit(Source.read("unit", file or self.file))
 
     def value(self, file=None):
-        return ctypes.CDLL(self.entry(file).library).value()
+        return self.entry(file).description[0]
 
     def compilations(self):
         return self.calls.read_text().count("unit.cu")
@@ -95,10 +94,14 @@ def test_a_killed_build_leaves_nothing_in_the_way(project, monkeypatch):
     assert project.value() == 1 and project.compilations() == 2
 
 
-@pytest.mark.parametrize("name", ["unit.so", "manifest.json"])
-def test_a_truncated_entry_is_rebuilt(project, name):
-    damaged = project.entry().folder / name
-    os.truncate(damaged, damaged.stat().st_size // 2)
+@pytest.mark.parametrize("damage", ["emptied", "truncated", "flipped"])
+def test_a_damaged_entry_is_rebuilt(project, damage):
+    project.entry()
+    (path,) = cache.entries()
+    whole = path.read_bytes()
+    middle = len(whole) // 2
+    flipped = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
+    path.write_bytes({"emptied": b"", "truncated": whole[:middle], "flipped": flipped}[damage])
     assert project.value() == 1 and project.compilations() == 2
 
 

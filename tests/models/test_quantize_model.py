@@ -66,9 +66,9 @@ def test_torchs_own_encoder_still_calls_its_layers():
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_conversion_needs_under_one_layer_of_extra_memory(scheme, device):
+def test_conversion_needs_under_one_layer_of_extra_memory(scheme):
     model = torch.nn.Sequential(
-        *(torch.nn.Linear(1024, 8192, False, device, torch.bfloat16) for _ in range(3))
+        *(torch.nn.Linear(1024, 8192, False, "cpu", torch.bfloat16) for _ in range(3))
     )
     layer_bytes, profiler = model[0].weight.nbytes, torch.profiler
     activities = [profiler.ProfilerActivity.CPU]
@@ -83,6 +83,19 @@ def test_conversion_needs_under_one_layer_of_extra_memory(scheme, device):
     )
     held = torch.tensor([event.nbytes() for event in events]).cumsum(0)
     assert 3 * layer_bytes < held.max() <= 4 * layer_bytes and held[-1] < 1.6 * layer_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_and_on_the_gpu(scheme):
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(1024, 8192, False, "cuda", torch.bfloat16) for _ in range(3))
+    )
+    layer_bytes, before = model[0].weight.nbytes, torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    pytk.quantize_model(model, scheme, progress=False)
+    assert torch.cuda.max_memory_allocated() <= before + layer_bytes
+    assert torch.cuda.memory_allocated() < before - 1.4 * layer_bytes
 
 
 def test_an_adapter_trains_below_a_quantised_layer():

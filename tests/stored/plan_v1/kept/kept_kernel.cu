@@ -1,4 +1,4 @@
-// Emitted by pytk in format 1. Checksum: ed8040d55b07d921
+// Emitted by pytk in format 1. Checksum: f97a1e1ce7a3c95b
 // out = epilogue(alpha * x @ w.T + beta * c), where x is B.T, w is A and out is D.T.
 #include <pytk/plan_v1.cuh>
 
@@ -17,7 +17,7 @@ struct plan {
   __device__ static float epilogue(float x) { return relu(x); }
 };
 
-// The planner picks one of these for each call.
-const bool added[] = {
-    add<plan, Tiling{.m = 64, .n = 128, .stages = 4, .slabs = 2}>("64x128"),
-};
+// The planner picks one of these tilings for each call.
+PYTK_PLAN_V1(
+    plan,
+    Tiling{.m = 64, .n = 128, .stages = 4, .slabs = 2});

@@ -1,0 +1,26 @@
+// A unit that is compiled after pytk was is device code alone, which builds in a third of the time. It
+// describes itself in one constant, `pytk_description`, which the binding reads without a GPU.
+#pragma once
+
+#include "bound.h"
+#include "gemm.h"
+#include "unit.h"
+
+namespace pytk {
+
+struct DescribedKernel {
+  int threads, shared_bytes, blocks_per_sm;
+  GemmTraits gemm;  // of a plan's kernel
+};
+
+// The kernels follow it, and then the members of a user's globals.
+struct DescriptionHead {
+  int abi_version, kernel_count;
+  BoundGlobals globals;
+};
+
+// Kernel i runs this type, so its symbol can be found by name.
+template <int Index, class Template>
+struct pytk_entry : Template {};
+
+}  // namespace pytk
