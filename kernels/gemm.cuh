@@ -130,7 +130,7 @@ struct gemm_template {
   struct producer {
     PYTK_DEVICE static void setup(lcf::producer_setup_args<layout> args) {
       const int helper = uniform_warp_id() - NUM_CONSUMER_WARPS - 1;
-      if (helper < 0) return;
+      if (helper < 0) return Inputs::aim(args.globals, args.common.work, args.state.inputs);
       if constexpr (Inputs::helper_warps) {
         Inputs::help_begin(args, helper);
       } else {
@@ -155,7 +155,7 @@ struct gemm_template {
       // As late as it can be, so that the code up to the first load has been fetched.
       if (args.task_iter == 0 && args.iter == 0) follow_previous_kernel();
       if (elect_one()) {
-        tma::expect(args.inputs_arrived, g.stage_bytes);
+        tma::expect(args.inputs_arrived, g.stage_bytes - args.state.inputs.bytes_saved());
         // Small tiles wait on this one thread, so the choice is made once and each branch is straight code.
         if (!in_pair(g)) {
           Inputs::template load<false, false>(args);

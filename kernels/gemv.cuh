@@ -17,8 +17,6 @@ PYTK_DEVICE void sum_rows(const GemvGlobals& g, int batch, int first_row, Dot& d
   const uint8_t *codes = row_start(g.a, batch, first_row), *scales = row_start(g.a_scale, batch, first_row);
   const int64_t scale_stride = g.a_scale.blocked ? 16 : g.a_scale.row_stride;
   const int last = g.rows - 1 - first_row;
-  follow_previous_kernel();
-  if (threadIdx.x == 0) prefetch_factor(g.global_scale, batch, first_row, g.rows);
 #pragma unroll 1
   for (uint32_t start = uniform_warp_id() * 32 * Dot::blocks; start < g.k_blocks;
        start += blockDim.x * Dot::blocks) {
@@ -61,11 +59,12 @@ template <class Dot>
 __global__ __maxnreg__(gemv_registers) void gemv(const __grid_constant__ GemvGlobals g) {
   int tile = blockIdx.x;
   const int batch = g.blocks_per_batch.split(tile), first_row = tile * gemv_rows;
+  const int row = first_row + threadIdx.x;
+  follow_previous_kernel();
+  const EarlyFactor scale(g.global_scale, batch, row, g.rows, threadIdx.x < gemv_rows);
   Dot dot;
   first_row + gemv_rows <= g.rows ? sum_rows<true>(g, batch, first_row, dot)
                                   : sum_rows<false>(g, batch, first_row, dot);
-  const int row = first_row + threadIdx.x;
-  const float scale = threadIdx.x < gemv_rows ? read_factor(g.global_scale, batch, row, g.rows) : 0;
 
   __shared__ float parts[gemv_warps][gemv_rows];
   const float part = add_across_lanes(dot);
@@ -75,12 +74,8 @@ __global__ __maxnreg__(gemv_registers) void gemv(const __grid_constant__ GemvGlo
 
   float total = 0;
   for (int warp = 0; warp < blockDim.x / 32; ++warp) total += parts[warp][threadIdx.x];
-  total = total * Dot::factor * scale;
-  with_output_type(g.out.type, [&](auto type) {
-    auto* to = static_cast<bits_of_size<size_of(type.value)>*>(g.out.data) + batch * g.out.batch_stride +
-               row * g.out.col_stride;
-    *to = to_bits<type.value>(total);
-  });
+  store_element(g.out, batch * g.out.batch_stride + row * g.out.col_stride,
+                total * Dot::factor * scale.value());
 }
 
 }  // namespace pytk

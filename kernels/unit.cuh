@@ -18,9 +18,12 @@ int get_kernel_handle(CUkernel* handle) {
 }
 
 template <auto Kernel>
-bool add_kernel(const char* name, int threads) {
-  unit_kernels().push_back(
-      {.name = name, .threads = threads, .blocks_per_sm = 1, .get_handle = get_kernel_handle<Kernel>});
+bool add_kernel(const char* name, int threads, int shared_bytes = 0) {
+  unit_kernels().push_back({.name = name,
+                            .threads = threads,
+                            .shared_bytes = shared_bytes,
+                            .blocks_per_sm = 1,
+                            .get_handle = get_kernel_handle<Kernel>});
   return true;
 }
 

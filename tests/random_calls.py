@@ -1,11 +1,12 @@
 """Seeded random GEMM calls over shapes, strides, types and scales, each checked against the oracle."""
 
+import itertools
 import math
-import random
 
+import numpy as np
 import oracle
 import torch
-from inputs import E4M3, E5M2, OUT_TYPES, SCALE_TYPES, Guarded, bits, make_scale, normal
+from inputs import E4M3, E5M2, OUT_TYPES, SCALE_TYPES, Guarded, bits, make_scale, normal, ternary
 
 import pytk
 
@@ -47,9 +48,26 @@ def random_scale(rng, operand, kinds_along_k):
     return restride(rng, scale), scale
 
 
-def check_random_call(seed, device, limit):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
+def launch(rng, device, call, *outs):
+    """Makes the call as it is, on a stream of its own, or from a graph."""
+    way = rng.choice(["plain", "plain", "stream", "graph"]) if device == "cuda" else "plain"
+    if way == "plain":
+        return call()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        if way == "graph":
+            graph.capture_begin()
+        result = call()
+        if way == "graph":
+            graph.capture_end()
+            assert all(bool((bits(out) == 255).all()) for out in outs), "the call ran outside the graph"
+            graph.replay()
+    stream.synchronize()
+    return result
+
+
+def check_gemm(rng, device, limit):
     x_type = rng.choice([E4M3, E4M3, E4M3, E5M2, torch.float16, torch.bfloat16, torch.int8])
     w_type = rng.choice([E4M3, E4M3, E5M2]) if x_type in (E4M3, E5M2) else x_type
     m, n, k = (size(rng, limit) for _ in range(3))
@@ -70,7 +88,40 @@ def check_random_call(seed, device, limit):
 
     layout = rng.choice([{}, {}, {"pitch": n}, {"offset": 1}])
     guarded = Guarded(*x_leading, m, n, device=device, dtype=rng.choice(OUT_TYPES), **layout)
-    pytk.gemm(x, w, guarded.out, **given)
+    launch(rng, device, lambda: pytk.gemm(x, w, guarded.out, **given), guarded.out)
     oracle.assert_close(guarded.out, x, w, **meant)
     guarded.assert_untouched_outside()
     assert torch.equal(bits(pytk.gemm(x, w, guarded.out.clone(), **given)), bits(guarded.out))
+
+
+def check_grouped_gemm(rng, device, limit):
+    groups, dtype = rng.choice([1, 2, 8, 33]), rng.choice([E4M3, E4M3, E5M2, torch.bfloat16, torch.int8])
+    ends = list(
+        itertools.accumulate(rng.choice([0, 1, size(rng, 3 * limit // groups)]) for _ in range(groups))
+    )
+    n, k = size(rng, min(limit, 400)), size(rng, limit)
+    x = restride(rng, ternary(ends[-1] + 1, k, device=device, dtype=dtype))
+    w = restride(rng, ternary(groups, n, k, device=device, dtype=dtype))
+    along_k = dtype in (E4M3, E5M2) and k > 128 and n > 128
+    factors = {
+        "x_scale": make_scale(x, rng.choice(["tensor", "row", *["group"] * along_k])),
+        "w_scale": make_scale(w, rng.choice(["tensor", "row", *["group", "block"] * along_k])),
+        "bias": ternary(groups, n, device=device, dtype=rng.choice(SCALE_TYPES)),
+    }
+    offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+    guarded = Guarded(len(x), n, device=device, dtype=rng.choice(OUT_TYPES))
+    launch(rng, device, lambda: pytk.grouped_gemm(x, w, offsets, guarded.out, **factors), guarded.out)
+    expected = oracle.rounded(oracle.grouped_gemm(x, w, ends, **factors), guarded.out.dtype)
+    np.testing.assert_array_equal(oracle.values(guarded.out[:-1]), expected[:-1])
+    assert bool((bits(guarded.out[-1]) == 255).all())
+    guarded.assert_untouched_outside()
+
+
+def check_quantize(rng, device, limit):
+    shape = (*rng.choice([(), (), (2,)]), size(rng, min(limit, 300)), size(rng, 8 * limit))
+    t = torch.randn(shape) * 2.0 ** torch.randint(-12, 8, (*shape[:-1], 1))
+    t = restride(rng, t.to(device, rng.choice(SCALE_TYPES)))
+    form = rng.choice([E4M3, E5M2, torch.int8]), rng.choice(["tensor", "row", "group", "block"])
+    results = launch(rng, device, lambda: pytk.quantize(t, *form))
+    for result, expected in zip(results, oracle.quantize(t, *form), strict=True):
+        np.testing.assert_array_equal(oracle.values(result), expected, strict=True)

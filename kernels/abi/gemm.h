@@ -51,6 +51,16 @@ struct Output {
 struct Input {
   L2Policy policy;
   int batch_step;  // 0 where one matrix serves every batch, else 1
+  // Of a dense operand: the rows that one block loads of a tile, and the same for a last tile that is short.
+  int box_rows, edge_box_rows;
+  int last_tile_row, edge_bytes_saved;
+};
+
+// The copy engine fills rows outside a matrix with zeros far more slowly than it loads real ones, so a short
+// last tile has a map with a shorter box. The rest of its stage holds stale values, whose results are never
+// stored.
+struct InputMaps {
+  CUtensorMap whole, edge;
 };
 
 // Scales that change along K. Rows are shifted first: by 7 for blocks, by 0 for groups.
@@ -76,7 +86,8 @@ struct TileWork {
 };
 
 struct GemmGlobals {
-  CUtensorMap x_map, w_map, out_map;  // out_map is set only where out.tma_cols is not 0
+  InputMaps x_maps, w_maps;
+  CUtensorMap out_map;  // set only where out.tma_cols is not 0
   Input x, w;
   Output out;
   Factors x_scale, w_scale, bias, out_scale;
@@ -84,9 +95,7 @@ struct GemmGlobals {
   DenseSchedule schedule;
   Groups groups;
   int m, n, k_groups;
-  // What the copy engine delivers to a stage. An operand shorter than its tile fills only its own rows; the
-  // rest hold stale values, whose results are never stored.
-  int stage_bytes;
+  int stage_bytes;  // what the copy engine delivers to a stage
 };
 
 }  // namespace pytk

@@ -10,12 +10,9 @@ namespace {
 
 // What is read once should not push the other operand, which is read again and again, out of L2.
 Input describe_input(const Matrices& matrices, bool read_once) {
-  return {read_once ? L2Policy::evict_first : L2Policy::normal, matrices.batches > 1};
-}
-
-// The rows that a stage receives. A pair of blocks always loads a whole tile, half each.
-int loaded_rows(int tile_rows, int rows, int sharers) {
-  return sharers > 1 ? tile_rows : std::min(tile_rows, rows);
+  return {.policy = read_once ? L2Policy::evict_first : L2Policy::normal,
+          .batch_step = matrices.batches > 1,
+          .last_tile_row = std::numeric_limits<int>::max()};
 }
 
 void describe_output(GemmGlobals& globals, const Workload& work, const GemmTraits& traits) {
@@ -55,12 +52,31 @@ GemmGlobals describe_call(const GemmLayout& layout, const Config& config) {
   return globals;
 }
 
+// Sets the boxes and maps of a K-major operand, and adds its bytes to a stage's. `encode` takes a box's rows.
+template <class Encode>
+void describe_dense(GemmGlobals& globals, Input& input, InputMaps& maps, int rows, int tile_rows, int sharers,
+                    bool starts_anywhere, const GemmTraits& traits, Encode encode) {
+  // The second half of a shared tile must start where the swizzle, or a gate's interleaving, does.
+  const int step = traits.fused.gated ? 2 * gate_run : 8;
+  const auto box = [&](int used) {
+    return sharers > 1 ? std::min(ceil_div(used, 2 * step) * step, tile_rows / 2) : used;
+  };
+  const int row_bytes = sharers * traits.tile_k * size_of(traits.x_type);
+  input.box_rows = input.edge_box_rows = box(std::min(rows, tile_rows));
+  maps.whole = encode(input.box_rows);
+  globals.stage_bytes += input.box_rows * row_bytes;
+  if (starts_anywhere) return;
+  input.last_tile_row = (rows - 1) / tile_rows * tile_rows;
+  input.edge_box_rows = box(rows - input.last_tile_row);
+  input.edge_bytes_saved = (input.box_rows - input.edge_box_rows) * row_bytes;
+  if (input.edge_bytes_saved) maps.edge = encode(input.edge_box_rows);
+}
+
 void describe_dense_x(GemmGlobals& globals, const Matrices& x, const Config& config) {
   const GemmTraits& traits = *config.kernel->info.gemm;
-  const int bytes = size_of(traits.x_type),
-            rows = loaded_rows(traits.tile_m, config.work.m, config.cluster.n);
-  globals.x_map = encode_tensor_map(x, rows / config.cluster.n, slab_bytes / bytes);
-  globals.stage_bytes += rows * traits.tile_k * bytes;
+  describe_dense(globals, globals.x, globals.x_maps, config.work.m, traits.tile_m, config.cluster.n,
+                 config.work.groups, traits,
+                 [&](int rows) { return encode_tensor_map(x, rows, slab_bytes / size_of(x.type)); });
 }
 
 // It takes a run of gate rows and the matching run of up rows in turn.
@@ -114,12 +130,18 @@ GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
   GemmGlobals globals = describe_call(layout, config);
   describe_dense_x(globals, layout.x, config);
   const int bytes = size_of(traits.w_type), slab_k = slab_bytes / bytes, sharers = config.cluster.m;
-  // A transposed w comes in square boxes whose rows run along K, so none can be left out.
-  const int w_rows = traits.w_transposed ? traits.tile_n : loaded_rows(traits.tile_n, config.work.n, sharers);
-  const int box_rows = (traits.w_transposed ? slab_k : w_rows) / sharers;
-  globals.w_map =
-      traits.fused.gated ? gated_map(layout.w, box_rows) : encode_tensor_map(layout.w, box_rows, slab_k);
-  globals.stage_bytes += w_rows * traits.tile_k * bytes;
+  if (traits.w_transposed) {
+    // It comes in square boxes whose rows run along K, so none can be left out.
+    globals.w.box_rows = slab_k / sharers;
+    globals.w_maps.whole = encode_tensor_map(layout.w, globals.w.box_rows, slab_k);
+    globals.stage_bytes += traits.tile_n * traits.tile_k * bytes;
+  } else {
+    describe_dense(globals, globals.w, globals.w_maps, config.work.n, traits.tile_n, sharers, false, traits,
+                   [&](int rows) {
+                     return traits.fused.gated ? gated_map(layout.w, rows)
+                                               : encode_tensor_map(layout.w, rows, slab_k);
+                   });
+  }
   return globals;
 }
 
@@ -128,13 +150,13 @@ Nvfp4GemmGlobals build_nvfp4_globals(const GemmLayout& layout, const Config& con
   Nvfp4GemmGlobals globals{describe_call(layout, config)};
   globals.k_blocks = config.work.k / nvfp4_block;
   const Nvfp4Maps w = describe_nvfp4(layout.w, layout.w_blocks, traits.tile_n, traits.tile_k);
-  globals.w_map = w.codes, globals.w_scale_map = w.scales, globals.w_blocks = w.blocks,
+  globals.w_maps.whole = w.codes, globals.w_scale_map = w.scales, globals.w_blocks = w.blocks,
   globals.stage_bytes = w.stage_bytes;
   if (traits.nvfp4 == Nvfp4Operands::w) {
     describe_dense_x(globals, layout.x, config);
   } else {
     const Nvfp4Maps x = describe_nvfp4(layout.x, layout.x_blocks, share_rows, share_slabs * nvfp4_slab);
-    globals.x_map = x.codes, globals.x_scale_map = x.scales, globals.x_blocks = x.blocks,
+    globals.x_maps.whole = x.codes, globals.x_scale_map = x.scales, globals.x_blocks = x.blocks,
     globals.share_bytes = x.stage_bytes;
   }
   return globals;

@@ -85,6 +85,7 @@ void Kernel::launch(const Device& device, CUstream stream, const LaunchShape& sh
   LaunchConfig config(info, stream);
   config.gridDimX = shape.blocks, config.gridDimY = shape.blocks_y, config.gridDimZ = shape.blocks_z;
   if (shape.threads) config.blockDimX = shape.threads;
+  if (shape.shared_bytes) config.sharedMemBytes = shape.shared_bytes;
   if (shape.cluster_size > 1) config.set_cluster(shape.cluster_size);
   if (shape.overlaps_previous) config.allow_overlap();
   void* arguments[] = {const_cast<void*>(globals)};

@@ -14,7 +14,7 @@ struct LaunchShape {
   int blocks, cluster_size;
   // Only for kernels that call follow_previous_kernel() before they touch global memory.
   bool overlaps_previous;
-  int threads = 0;  // 0 for the kernel's own number
+  int threads = 0, shared_bytes = 0;  // 0 for the kernel's own, which are the most
   int blocks_y = 1, blocks_z = 1;
 };
 

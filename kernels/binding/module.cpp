@@ -5,7 +5,7 @@
 
 #include "arguments.h"
 #include "dispatch.h"
-#include "gemv.h"
+#include "warp_kernels.h"
 
 namespace pytk {
 namespace {
@@ -47,8 +47,8 @@ py::object launch(const GemmArguments& arguments, const Config* forced) {
   if (!checked.hopper || !checked.has_work()) return py::none();
   GemmLayout layout = lay_out(checked.call, checked.problem);
   if (!layout.copies.empty()) return py::none();
-  const Workload work = workload_of(checked.call, checked.problem, layout);
-  if (forced && forced->work != work) fail<ValueError>("this config was planned for another call");
+  if (forced && forced->work != checked.workload())
+    fail<ValueError>("this config was planned for another call");
 
   auto out = py::reinterpret_borrow<py::object>(arguments.out);
   if (checked.call.out) {
@@ -59,10 +59,10 @@ py::object launch(const GemmArguments& arguments, const Config* forced) {
     layout.out.data = torch::read_tensor(out.ptr(), "out").data;
   }
   const CUstream stream = torch::current_stream(checked.hopper->ordinal);
-  if (checked.call.function == Function::nvfp4_gemv) {
-    launch_gemv(*checked.hopper, stream, layout);
+  if (const auto plan = forced ? std::nullopt : plan_warps(checked.call, layout, checked.hopper->sms)) {
+    launch_warps(*checked.hopper, stream, checked.call, layout, *plan);
   } else {
-    launch_gemm(*checked.hopper, stream, layout, work, forced);
+    launch_gemm(*checked.hopper, stream, layout, workload_of(checked.call, checked.problem, layout), forced);
   }
   return out;
 }
@@ -128,11 +128,12 @@ void bind_checked(py::module_& module) {
                                return py::make_tuple(self.problem.x_blocks == Nvfp4Layout::blocked,
                                                      self.problem.w_blocks == Nvfp4Layout::blocked);
                              })
-      .def("gemv_plan",
-           [](Self self) {
-             const GemvPlan plan =
-                 plan_gemv(lay_out(self.call, self.problem), self.hopper ? self.hopper->sms : 132);
-             return py::make_tuple(plan.kernel, plan.blocks, plan.threads);
+      .def("warp_plan",
+           [](Self self) -> py::object {
+             const auto plan = plan_warps(self.call, lay_out(self.call, self.problem),
+                                          self.hopper ? self.hopper->sms : 132);
+             if (!plan) return py::none();
+             return py::make_tuple(plan->kernel, plan->blocks, plan->threads, plan->shared_bytes);
            })
       .def("copies", &CheckedGemm::copies)
       .def("configs", &CheckedGemm::configs, py::arg("modelled_sms") = 132)

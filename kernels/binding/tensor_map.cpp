@@ -63,7 +63,8 @@ CUtensorMap encode_tensor_map(const Matrices& matrices, int box_rows, int box_co
   };
   constexpr int slot_bits = 10;
   static Entry table[1 << slot_bits];
-  Entry& entry = table[reinterpret_cast<uintptr_t>(matrices.data) * 0x9e3779b97f4a7c15 >> (64 - slot_bits)];
+  Entry& entry =
+      table[(reinterpret_cast<uintptr_t>(matrices.data) + box_rows) * 0x9e3779b97f4a7c15 >> (64 - slot_bits)];
   if (entry.matrices != matrices || entry.box_rows != box_rows || entry.box_cols != box_cols ||
       entry.swizzled != swizzled) {
     entry = {encode(matrices, box_rows, box_cols, swizzled), matrices, box_rows, box_cols, swizzled};

@@ -57,13 +57,14 @@ struct TileStoreEpilogue {
       // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its
       // values.
       const int first_col = min(index * width, Cols - width);
+      tma::Corner corner = at;
+      (Tile::swapped ? corner.row : corner.col) += first_col;
+      if (index > 0 && (Tile::swapped ? corner.row >= end_row : corner.col >= n)) return;
       const uint32_t slot = ring + index % Slots * chunk_slot_bytes;
       if (index >= Slots) tma::wait_for_store_reads<Slots - 1>();
       chunk::template stage<Type>(slot, values, first_col);
       fence_for_tma();
       __syncwarp();
-      tma::Corner corner = at;
-      (Tile::swapped ? corner.row : corner.col) += first_col;
       // The copy engine clips at the matrix's last row, but knows nothing of a group's.
       if (corner.col + chunk::out_cols > g.out.tma_cols ||
           (end_row < g.m && corner.row + chunk::out_rows > end_row)) {

@@ -2,26 +2,10 @@
 // of its operand a and one column of its operand b, and only the result's diagonal is kept.
 #pragma once
 
+#include "../hopper/warp_mma.cuh"
 #include "run.cuh"
 
 namespace pytk {
-
-template <DType Type>
-PYTK_DEVICE void multiply_add(float (&sums)[4], const uint32_t* top, const uint32_t* bottom,
-                              const uint32_t* b) {
-#define PYTK_MMA(type)                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "                  \
-      "{%8, %9}, {%0, %1, %2, %3};"                                \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(b[0]), "r"(b[1]))
-  if constexpr (Type == DType::fp16) {
-    PYTK_MMA("f16");
-  } else {
-    PYTK_MMA("bf16");
-  }
-#undef PYTK_MMA
-}
 
 template <DType Type, int Blocks>
 class WideDot {
@@ -51,8 +35,8 @@ class WideDot {
         uint32_t top[4], bottom[4];
         decode(top, rows[row], word);
         decode(bottom, rows[row + 1], word);
-        multiply_add<Type>(sums_[row / 2], top, bottom, b);
-        multiply_add<Type>(sums_[row / 2], top + 2, bottom + 2, b + 2);
+        warp_multiply_add<Type>(sums_[row / 2], {top[0], bottom[0], top[1], bottom[1]}, b);
+        warp_multiply_add<Type>(sums_[row / 2], {top[2], bottom[2], top[3], bottom[3]}, b + 2);
       }
     }
   }

@@ -77,4 +77,10 @@ template <int Bytes>
 using bits_of_size =
     std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
 
+PYTK_DEVICE void store_element(const Output& out, int64_t index, float value) {
+  with_output_type(out.type, [&](auto type) {
+    static_cast<bits_of_size<size_of(type.value)>*>(out.data)[index] = to_bits<type.value>(value);
+  });
+}
+
 }  // namespace pytk

@@ -68,6 +68,24 @@ PYTK_DEVICE float read_factor(const Factors& factors, int batch, int row, int ro
   return value[0];
 }
 
+// A factor whose load starts long before its value is needed.
+class EarlyFactor {
+ public:
+  PYTK_DEVICE EarlyFactor(const Factors& factors, int batch, int row, int rows, bool wanted = true)
+      : factors_(factors) {
+    bits_ = __float_as_uint(factors.value);
+    if (!factors.data || !wanted) return;
+    const int64_t index = factor_index(factors, batch, row, rows);
+    bits_ = factors.type == DType::fp32 ? load_bits(static_cast<const uint32_t*>(factors.data) + index)
+                                        : load_bits(static_cast<const uint16_t*>(factors.data) + index);
+  }
+  PYTK_DEVICE float value() const { return factor_value(bits_, factors_.data ? factors_.type : DType::fp32); }
+
+ private:
+  const Factors& factors_;
+  uint32_t bits_;
+};
+
 PYTK_DEVICE void prefetch_factor(const Factors& factors, int batch, int row, int rows) {
   if (!factors.data) return;
   const int64_t offset = factor_index(factors, batch, row, rows) * size_of(factors.type);

@@ -11,6 +11,19 @@ namespace pytk {
 
 using WeightStep = Fragment<uint32_t, 8>;
 
+// One of a slab's four steps. `slab` holds both rows for the first 32 of K, then for the second. A quad needs
+// the same eight scales, so lane t widens both rows' of block t and they are passed round.
+template <DType Type>
+PYTK_DEVICE WeightStep gathered_step(const uint4& slab, uint32_t two_scales, int step) {
+  const uint32_t words[] = {slab.x, slab.y, slab.z, slab.w};
+  const uint32_t scales = __shfl_sync(~0u, widen_scales<Type>(two_scales), step, 4);
+  WeightStep weights;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    weights.at[i] = Decoded<Type>(words[(step & 2) + i % 2]).scaled(step % 2 * 2 + i / 2, scales, i % 2);
+  return weights;
+}
+
 // For an operand b in natural order. Prepacking does the gathering ahead of time.
 template <DType Type, int Rows, int Slabs>
 class GatheredOperand {
@@ -47,21 +60,13 @@ class GatheredOperand {
     }
   }
 
-  // A quad needs the same eight scales of a slab, so each lane widens two and they are passed round.
   PYTK_DEVICE WeightStep step(int index) const {
-    const uint4& slab = words_[index / 4];
-    const uint32_t words[] = {slab.x, slab.y, slab.z, slab.w};
-    const uint32_t scales = __shfl_sync(~0u, widen_scales<Type>(scales_[index / 4]), index % 4, 4);
-    WeightStep weights;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      weights.at[i] = Decoded<Type>(words[(index & 2) + i % 2]).scaled(index % 2 * 2 + i / 2, scales, i % 2);
-    return weights;
+    return gathered_step<Type>(words_[index / 4], scales_[index / 4], index % 4);
   }
 
  private:
-  uint4 words_[Slabs];      // both rows for the first 32 of K, then for the second
-  uint32_t scales_[Slabs];  // both rows', of the block whose number is this lane's in its quad
+  uint4 words_[Slabs];
+  uint32_t scales_[Slabs];
 };
 
 // For plain rows and an operand b that is permuted within each 128 of K: lane t of a quad takes chunk t, and

@@ -3,7 +3,7 @@
 
 #include "../abi/fusion.h"
 #include "../hopper/tile.cuh"
-#include "../hopper/tma.cuh"
+#include "source.cuh"
 
 namespace pytk {
 
@@ -19,12 +19,20 @@ struct DenseInputs {
     slab_tile<Tile::w_type, Tile::tile_n> w[Tile::slabs];
   };
   struct scratch_block {};
-  struct producer_state {};
+  struct producer_state {
+    TileSource x, w;
+    PYTK_DEVICE int bytes_saved() const { return x.bytes_saved + w.bytes_saved; }
+  };
   struct consumer_state {};
 
   PYTK_DEVICE static void prefetch_maps(const globals& g) {
-    tma::prefetch_map(g.x_map);
-    tma::prefetch_map(g.w_map);
+    TileSource::prefetch(g.x_maps, g.x);
+    TileSource::prefetch(g.w_maps, g.w);
+  }
+
+  PYTK_DEVICE static void aim(const globals& g, const TileWork& work, producer_state& state) {
+    state = {TileSource::of(g.x_maps, g.x, work.row, g.schedule.cluster.n > 1),
+             TileSource::of(g.w_maps, g.w, work.col, g.schedule.cluster.m > 1)};
   }
 
   // Of an operand that a pair shares, this block loads half of each box's rows.
@@ -32,25 +40,25 @@ struct DenseInputs {
   PYTK_DEVICE static void load(Args& args) {
     const globals& g = args.globals;
     const TileWork& work = args.common.work;
+    const TileSource &x_from = args.state.inputs.x, &w_from = args.state.inputs.w;
     constexpr int w_box = Tile::w_transposed ? 64 : Tile::tile_n;
-    const int half = blockIdx.x % 2;
-    const int x_skip = SharesX * half * Tile::tile_m / 2, w_skip = SharesW * half * w_box / 2;
+    const int x_skip = SharesX * x_from.skip, w_skip = SharesW * w_from.skip;
     const int x_batch = work.batch * g.x.batch_step, w_batch = work.batch * g.w.batch_step;
     const uint32_t x = shared_address(&args.input) + x_skip * slab_bytes;
     const uint32_t w = shared_address(&args.input) + sizeof(args.input.x) + w_skip * slab_bytes;
-    const int w_row = unsigned(work.col + w_skip) / (Gated ? 2 * gate_run : 1);
+    const int w_row = unsigned(w_from.row + w_skip) / (Gated ? 2 * gate_run : 1);
     const uint32_t arrived = shared_address(&args.inputs_arrived);
 #pragma unroll
     for (int slab = 0; slab < Tile::slabs; ++slab) {
       const int k = (work.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
 #pragma unroll
       for (int box = 0; box < Tile::tile_n; box += w_box) {
-        const tma::Corner at = Tile::w_transposed ? tma::Corner{work.col + box, k + w_skip, w_batch}
+        const tma::Corner at = Tile::w_transposed ? tma::Corner{w_from.row + box, k + w_skip, w_batch}
                                                   : tma::Corner{k, w_row, w_batch};
-        tma::load<SharesW, Gated>(w + (slab * Tile::tile_n + box) * slab_bytes, g.w_map, at, g.w.policy,
+        tma::load<SharesW, Gated>(w + (slab * Tile::tile_n + box) * slab_bytes, *w_from.map, at, g.w.policy,
                                   arrived);
       }
-      tma::load<SharesX>(x + slab * Tile::tile_m * slab_bytes, g.x_map, {k, work.row + x_skip, x_batch},
+      tma::load<SharesX>(x + slab * Tile::tile_m * slab_bytes, *x_from.map, {k, x_from.row + x_skip, x_batch},
                          g.x.policy, arrived);
     }
   }

@@ -4,6 +4,7 @@
 #include "../hopper/nvfp4_operand.cuh"
 #include "../hopper/sync.cuh"
 #include "../hopper/tile.cuh"
+#include "source.cuh"
 
 namespace pytk {
 
@@ -21,9 +22,9 @@ struct Nvfp4Weights {
   };
 
   PYTK_DEVICE static void prefetch_maps(const globals& g) {
-    tma::prefetch_map(g.w_map);
+    tma::prefetch_map(g.w_maps.whole);
     tma::prefetch_map(g.w_scale_map);
-    tma::prefetch_map(g.x_map);
+    TileSource::prefetch(g.x_maps, g.x);
     if (g.share_bytes) tma::prefetch_map(g.x_scale_map);
   }
 
@@ -61,7 +62,7 @@ struct Nvfp4Weights {
   PYTK_DEVICE static void load_w(Args& args) {
     const globals& g = args.globals;
     const int batch = args.common.work.batch;
-    args.input.w.load(g.w_map, g.w_scale_map, w_origin(args), batch * g.w.batch_step,
+    args.input.w.load(g.w_maps.whole, g.w_scale_map, w_origin(args), batch * g.w.batch_step,
                       batch * g.w_blocks.batch_step, g.w.policy, shared_address(&args.inputs_arrived));
   }
 };
@@ -78,19 +79,27 @@ struct Nvfp4WeightInputs : Nvfp4Weights<Tile, false> {
     typename base::w_tile w;
   };
   struct scratch_block {};
-  struct producer_state {};
+  struct producer_state {
+    TileSource x;
+    PYTK_DEVICE int bytes_saved() const { return x.bytes_saved; }
+  };
+
+  PYTK_DEVICE static void aim(const GemmGlobals& g, const TileWork& work, producer_state& state) {
+    state.x = TileSource::of(g.x_maps, g.x, work.row, g.schedule.cluster.n > 1);
+  }
 
   template <bool SharesX, bool, class Args>
   PYTK_DEVICE static void load(Args& args) {
     const GemmGlobals& g = args.globals;
     const TileWork& work = args.common.work;
     base::load_w(args);
-    const int skip = SharesX * (blockIdx.x % 2) * Tile::tile_m / 2;
+    const TileSource& from = args.state.inputs.x;
+    const int skip = SharesX * from.skip;
 #pragma unroll
     for (int slab = 0; slab < Tile::slabs; ++slab) {
       tma::load<SharesX>(
-          shared_address(&args.input.x[slab]) + skip * slab_bytes, g.x_map,
-          {(base::first_slab(args) + slab) * nvfp4_slab, work.row + skip, work.batch * g.x.batch_step},
+          shared_address(&args.input.x[slab]) + skip * slab_bytes, *from.map,
+          {(base::first_slab(args) + slab) * nvfp4_slab, from.row + skip, work.batch * g.x.batch_step},
           g.x.policy, shared_address(&args.inputs_arrived));
     }
   }

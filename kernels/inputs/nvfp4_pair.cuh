@@ -30,7 +30,10 @@ struct Nvfp4PairInputs : Nvfp4Weights<Tile, PermutesK> {
   struct producer_state {
     unsigned share;
     int phase = 0;
+    PYTK_DEVICE int bytes_saved() const { return 0; }
   };
+
+  PYTK_DEVICE static void aim(const GemmGlobals&, const TileWork&, producer_state&) {}
 
   template <bool, bool, class Args>
   PYTK_DEVICE static void load(Args& args) {
@@ -74,8 +77,8 @@ struct Nvfp4PairInputs : Nvfp4Weights<Tile, PermutesK> {
     const int batch = args.common.work.batch;
     kittens::semaphore& arrived = args.scratch.inputs.codes_arrived[helper];
     tma::expect(arrived, g.share_bytes);
-    args.scratch.inputs.codes[helper].load(g.x_map, g.x_scale_map, x_origin(args), batch * g.x.batch_step,
-                                           batch * g.x_blocks.batch_step, g.x.policy,
+    args.scratch.inputs.codes[helper].load(g.x_maps.whole, g.x_scale_map, x_origin(args),
+                                           batch * g.x.batch_step, batch * g.x_blocks.batch_step, g.x.policy,
                                            shared_address(&arrived));
   }
 

@@ -93,8 +93,15 @@ def half(shape: Shape, dtype: torch.dtype, with_floor: bool = False) -> Contest:
 
 
 def int8(shape: Shape, with_floor: bool = False) -> Contest:
+    def int_mm(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if len(x) > 16:
+            return partial(torch._int_mm, x, w.t(), out=out)
+        # It takes no fewer than 17 rows. The padding is not counted against it.
+        padded_x, padded_out = (torch.cat([t, t.new_zeros(32 - len(t), t.shape[1])]) for t in (x, out))
+        return lambda: torch._int_mm(padded_x, w.t(), out=padded_out)[: len(x)]
+
     contestants: dict[str, Entrant] = {
         OURS: called(pytk.gemm),
-        "_int_mm": lambda x, w, out: partial(torch._int_mm, x, w.t(), out=out),
+        "_int_mm": int_mm,
     }
     return dense_contest(shape, (torch.int8, torch.int32), contestants, with_floor=with_floor)

@@ -89,7 +89,9 @@ def both_packed(shape: Shape) -> Contest:
     return _contest({OURS: ours, "bf16 mm": _bf16_calls(x, weights[0].values())}, x, weights)
 
 
-def weights_only(shape: Shape, against_humming: bool = False, prepacked: bool = True) -> Contest:
+def weights_only(
+    shape: Shape, against_humming: bool = False, prepacked: bool = True, against_bf16: bool = False
+) -> Contest:
     m, n, k = shape
     count = timer.sets_to_rotate(2 * m * k + nvfp4_bytes(n * k))
     xs, weights = random_matrices(count, m, k, torch.bfloat16), [Operand.random(n, k) for _ in range(count)]
@@ -103,7 +105,7 @@ def weights_only(shape: Shape, against_humming: bool = False, prepacked: bool = 
     contestants = {OURS: list(map(ours, xs, weights))}
     if against_humming and peers.humming():
         contestants["Humming"] = list(map(_humming_call, xs, weights))
-    else:
+    if against_bf16 or len(contestants) == 1:
         contestants["bf16 mm"] = _bf16_calls(xs[0], weights[0].values())
     return _contest(contestants, xs[0], weights)
 

@@ -9,6 +9,7 @@ from pytk._bench.contest import Suite
 from pytk._bench.dense import fp8, half, int8
 from pytk._bench.grouped import grouped
 from pytk._bench.llama import llama_block
+from pytk._bench.models import WIDE
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
 
@@ -117,6 +118,17 @@ SUITES = [
         )
         for name, title in {"layers": "the linear layers of a", "block": "a whole"}.items()
         for scheme in ("fp8", "fp8-block", "int8", "nvfp4")
+    ),
+    Suite("wide-fp8", "real layers, FP8 with tensor scales", WIDE, fp8),
+    Suite("wide-row", "real layers, FP8 with row scales", WIDE, partial(fp8, row_scales=True)),
+    Suite("wide-block", "real layers, FP8 with block scales", WIDE, block_scaled),
+    Suite("wide-bf16", "real layers, bf16", WIDE, partial(half, dtype=torch.bfloat16)),
+    Suite("wide-int8", "real layers, int8 to int32", WIDE, int8),
+    Suite(
+        "wide-nvfp4",
+        "real layers, bf16 x and prepacked NVFP4 w",
+        WIDE,
+        partial(weights_only, against_humming=True, against_bf16=True),
     ),
     Suite("sweep", "FP8, tensor scales, promoted, N = K = 4096", SWEEP, fp8),
 ]

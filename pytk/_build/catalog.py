@@ -172,7 +172,7 @@ def _conversions_source() -> str:
     return _plain_kernels_source(["quantize/nvfp4.cuh", "transpose.cuh"], added)
 
 
-def _gemv_source() -> str:
+def _warp_kernels_source() -> str:
     vectors = {
         "nvfp4": "CodedDot<",
         "float16": "WideDot<DType::fp16, ",
@@ -183,11 +183,21 @@ def _gemv_source() -> str:
         for vector, dot in vectors.items()
         for blocks in (1, 2)
     ]
-    return _plain_kernels_source(["gemv.cuh"], added)
+    added += [
+        (
+            f"skinny<DType::{short}, {pieces}, {tokens}>",
+            f"skinny_{name}_{tokens}x{16 * pieces}",
+            f"32 * skinny_warps, skinny_warps * skinny_ring_bytes({pieces}, {tokens})",
+        )
+        for short, name in (("fp16", "float16"), ("bf16", "bfloat16"))
+        for pieces in (2, 4)
+        for tokens in (8, 16)
+    ]
+    return _plain_kernels_source(["gemv.cuh", "skinny.cuh"], added)
 
 
 def _plain_kernels_source(headers: list[str], kernels: list[tuple[str, str, str]]) -> str:
-    """For kernels that need no driver. Each is a function, its name and its threads."""
+    """For kernels that need no driver. Each is a function, its name, and its threads and shared memory."""
     added = "".join(
         f'    add_kernel<{function}>("{name}", {threads}),\n' for function, name, threads in kernels
     )
@@ -198,11 +208,11 @@ def _head(*headers: str) -> str:
     return "".join(f'#include "{header}"\n' for header in headers) + "using namespace pytk;\n"
 
 
+def gemm_source(kernels: list[GemmKernel]) -> str:
+    return _head("gemm.cuh", "gemm_launch.cuh", "unit.cuh") + "".join(kernel.source() for kernel in kernels)
+
+
 def builtin_sources() -> dict[str, str]:
     """Source files by name. Each costs seconds before its first kernel, so they are few."""
-    sources = {
-        f"gemm_{name}": _head("gemm.cuh", "gemm_launch.cuh", "unit.cuh")
-        + "".join(kernel.source() for kernel in kernels)
-        for name, kernels in _gemm_sources().items()
-    }
-    return sources | {"conversions": _conversions_source(), "gemv": _gemv_source()}
+    sources = {f"gemm_{name}": gemm_source(kernels) for name, kernels in _gemm_sources().items()}
+    return sources | {"conversions": _conversions_source(), "warp_kernels": _warp_kernels_source()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pytk._C as _C
-from pytk._ops.call import FP8_GEMM, GEMM, NVFP4_GEMV, GemmCall
+from pytk._ops.call import FP8_GEMM, GEMM, GemmCall
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
 from pytk._ops.nvfp4.gemm import gemm_call, gemv_call, nvfp4_gemm, nvfp4_gemv
 
@@ -33,8 +33,9 @@ class Explanation:
             rows |= {
                 "tile": "{} x {} x {} (M, N, K), ".format(*self.tile) + f"{self.stages} stages",
                 "cluster": "{} x {} x {}".format(*self.cluster),
-                "shared memory": f"{self.shared_memory} bytes",
             }
+        if self.shared_memory:
+            rows["shared memory"] = f"{self.shared_memory} bytes"
         rows["copies"] = "; ".join(f"{name} is copied: {why}" for name, why in self.copies.items()) or "none"
         return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
 
@@ -68,9 +69,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not (checked.on_hopper or call.x.is_meta):
         return Explanation(f"plain torch on {call.x.device}, which is not a Hopper GPU")
     path = f"Hopper kernel on {'an H100 (modelled)' if call.x.is_meta else call.x.device}"
-    if call.function == NVFP4_GEMV:
-        kernel, grid, threads = checked.gemv_plan()
-        return Explanation(path, dict(checked.copies()), kernel, grid=grid, threads=threads)
+    if plan := checked.warp_plan():
+        kernel, grid, threads, shared_bytes = plan
+        return Explanation(
+            path,
+            dict(checked.copies()),
+            kernel,
+            grid=grid,
+            threads=threads,
+            shared_memory=shared_bytes or None,
+        )
     config = checked.configs()[0]
     return Explanation(
         path=path,

@@ -1,7 +1,7 @@
 import pytest
-from random_calls import check_random_call
+from soak import check_seed
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(400))
 def test_random_call(device, seed):
-    check_random_call(seed, device, limit=1100 if device == "cuda" else 300)
+    check_seed(seed, device)

@@ -4,9 +4,10 @@ import oracle
 import pytest
 import torch
 from every_kernel import NVFP4_X_TYPES, check_every_config, nvfp4_call
-from inputs import E4M3, powers_of_two
+from inputs import E4M3, Guarded, powers_of_two
 
 import pytk
+import pytk._C as _C
 
 pytestmark = pytest.mark.gpu
 
@@ -23,6 +24,32 @@ def test_ragged_batches(x_type, layout, m, n, k, max_sms):
     expected = oracle.gemm(x, w, **factors)[0]
     for out_type in torch.float32, torch.bfloat16, E4M3:
         check_every_config(call._replace(**factors, max_sms=max_sms), expected, out_type)
+
+
+@pytest.mark.parametrize("x_type", NVFP4_X_TYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k", "tile"),
+    [
+        ((), 1, 1001, 16, "8x32"),
+        ((3,), 9, 651, 1104, "16x32"),
+        ((), 16, 4100, 4176, "16x32"),
+        ((), 8, 8001, 2096, "8x64"),
+        ((2,), 13, 7003, 336, "16x64"),
+        ((), 3, 70001, 80, "8x64"),
+    ],
+)
+def test_the_skinny_kernels(x_type, batch, m, n, k, tile):
+    call, x, w = nvfp4_call(x_type, "prepacked", batch, m, n, k, "cuda")
+    assert _C._CheckedGemm(call).warp_plan()[0].endswith(tile)
+    factors = {
+        "w_scale": powers_of_two(n, 1, device="cuda", dtype=x_type),
+        "bias": powers_of_two(n, device="cuda"),
+    }
+    for out_type in torch.float32, torch.bfloat16, E4M3:
+        guarded = Guarded(*batch, m, n, device="cuda", dtype=out_type, offset=1)
+        _C._gemm(call._replace(**factors, out=guarded.out))
+        oracle.assert_exact(guarded.out, x, w, **factors)
+        guarded.assert_untouched_outside()
 
 
 @pytest.mark.parametrize("form", ["prepacked", "standard", "both packed"])

@@ -1,4 +1,4 @@
-"""compute-sanitizer's memcheck over every kernel. With torch's caching off, each tensor is an allocation of
+"""compute-sanitizer over every kernel. With torch's caching off, each tensor is an allocation of
 exactly its size."""
 
 import os
@@ -11,6 +11,7 @@ from inputs import assert_runs
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+    pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"]),
 ]
 
 HEAD = """
@@ -25,18 +26,19 @@ def run_configs(call):
 """
 
 
-def assert_clean(code):
+def assert_clean(tool, code):
     report = assert_runs(
         f"{HEAD}{textwrap.dedent(code)}\ntorch.cuda.synchronize()",
-        prefix=["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pytk"],
+        prefix=["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=pytk"],
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     )
-    assert "ERROR SUMMARY: 0 errors" in report
+    assert "ERROR SUMMARY: 0 errors" in report or "RACECHECK SUMMARY: 0 hazards" in report
 
 
 @pytest.mark.parametrize("third", range(3))
-def test_every_gemm_with_and_without_wild_offsets(third):
+def test_every_gemm_with_and_without_wild_offsets(tool, third):
     assert_clean(
+        tool,
         f"""
         wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
         for family in FAMILIES[{third}::3]:
@@ -44,37 +46,56 @@ def test_every_gemm_with_and_without_wild_offsets(third):
                 x, w = family.operands(ternary, 197, 267, 528, "cuda", (), batch)
                 out, bias = torch.empty(197, 267).cuda(), torch.ones(267).cuda()
                 run_configs(family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets))
-        """
+        """,
     )
 
 
-def test_exact_size_scales_and_the_quantisers():
+def test_exact_size_scales_and_the_quantisers(tool):
     assert_clean(
-        """
+        tool,
+        f"""
         w = ternary(1536, 4096, device="cuda")
-        for m in 8352, 1, 129:
-            sizes = {"x_scale": m, "w_scale": 1536, "bias": 1536}
-            factors = {name: torch.ones(size).cuda() for name, size in sizes.items()}
+        for m in (1, 129) if {tool == "racecheck"} else (8352, 1, 129):
+            sizes = dict(x_scale=m, w_scale=1536, bias=1536)
+            factors = {{name: torch.ones(size).cuda() for name, size in sizes.items()}}
             pytk.fp8_gemm(ternary(m, 4096, device="cuda"), w, **factors)
         for granularity in "tensor", "row", "group", "block":
             for cols in 333, 2048, 40000:
                 t = torch.randn(131, cols).bfloat16().cuda()
                 pytk.dequantize(*pytk.quantize(t, torch.int8, granularity))
-        """
+        """,
     )
 
 
-def test_nvfp4():
+def test_nvfp4(tool):
     assert_clean(
+        tool,
         """
         for x_type in NVFP4_X_TYPES:
             for layout in "linear", "blocked", "prepacked":
                 run_configs(nvfp4_call(x_type, layout, (), 197, 267, 528, "cuda")[0])
+            for m, n in (3, 1001), (13, 1001), (3, 8001), (13, 8001):
+                run_forced(nvfp4_call(x_type, "prepacked", (), m, n, 528, "cuda")[0], None)
         for k in 48, 2080:
             t = torch.randn(13, k).half().cuda()
             codes, scale, factor = pytk.quantize_nvfp4(t)
             pytk.dequantize_nvfp4(codes, scale, factor)
             pytk.nvfp4_gemv(codes, codes[-1], a_scale=scale, b_scale=scale[-1])
             pytk.nvfp4_gemv(codes, t[-1], a_scale=pytk.to_blocked_scales(scale))
+        """,
+    )
+
+
+@pytest.mark.nvcc
+def test_plans_and_the_transposition(tool):
+    assert_clean(
+        tool,
         """
+        from plan_oracle import check_on_ternary, random_plan
+        for plan in map(random_plan, (0, 3, 7, 15, 22)):
+            check_on_ternary(plan, plan.build(), 129, 272, 144, "cuda")
+        for dtype in torch.float8_e4m3fn, torch.float16:
+            x = ternary(131, 77, device="cuda", dtype=dtype).T
+            pytk.gemm(x, x)
+        """,
     )

@@ -1,0 +1,146 @@
+// Prepacked NVFP4 weights times up to 16 rows of x.
+//
+// Decoding is then the whole cost, so every warp of every SM should do it. wgmma's 64 rows are too coarse for
+// that without a cluster. A piece is already mma.sync's operand a, so here a block takes a few pieces, and
+// its warps take turns at their slabs of K. Each warp fills and empties a ring of its own, and they meet only
+// to add their sums.
+#pragma once
+
+#include "abi/skinny.h"
+#include "hopper/factors.cuh"
+#include "hopper/nvfp4_operand.cuh"
+#include "hopper/sync.cuh"
+#include "hopper/warp_mma.cuh"
+
+namespace pytk {
+
+// Copies 16 bytes, of which those past `bytes` become zeros.
+PYTK_DEVICE void copy_async(uint32_t to, const void* from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// A lane's part in filling its warp's ring. A stage holds a slab of x, then the pieces' codes and scales.
+template <int Pieces, int Tokens>
+class SkinnyLoader {
+ public:
+  static constexpr int codes_at = Tokens * slab_bytes, scales_at = codes_at + Pieces * piece_code_bytes;
+
+  // Rows and pieces past an edge repeat the last one.
+  PYTK_DEVICE SkinnyLoader(const SkinnyGlobals& g, int batch, int first_piece) {
+    const int lane = kittens::laneid(), last = ceil_div(g.n, piece_rows) - 1;
+    const auto row = [&](const ByteMatrices& from, int index) {
+      return from.data + batch * from.batch_stride + index * from.row_stride;
+    };
+#pragma unroll
+    for (int i = 0; i < Tokens / 4; ++i) x_[i] = row(g.x, min(4 * i + lane / 8, g.m - 1));
+#pragma unroll
+    for (int i = 0; i < Pieces; ++i) codes_[i] = row(g.codes, min(first_piece + i, last)) + 16 * lane;
+    scales_ = row(g.scales, min(first_piece + lane / 4, last)) + lane % 4 * 16;
+  }
+
+  PYTK_DEVICE void load(const SkinnyGlobals& g, uint32_t stage, uint32_t slab) const {
+    const int lane = kittens::laneid();
+    if (slab < g.slabs) {
+      const uint32_t wanted = slab * nvfp4_slab + lane % 8 * 8, col = min(wanted, g.k - 8);
+#pragma unroll
+      for (int i = 0; i < Tokens / 4; ++i) {
+        const int row = 4 * i + lane / 8;
+        copy_async(stage + row * slab_bytes + (lane % 8 ^ row % 8) * 16, x_[i] + uint64_t{col} * 2,
+                   wanted == col ? 16 : 0);
+      }
+#pragma unroll
+      for (int i = 0; i < Pieces; ++i)
+        copy_async(stage + codes_at + i * piece_code_bytes + 16 * lane,
+                   codes_[i] + uint64_t{slab} * piece_code_bytes);
+      if (lane < 4 * Pieces)
+        copy_async(stage + scales_at + 16 * lane, scales_ + uint64_t{slab} * piece_scale_bytes);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+ private:
+  const uint8_t *x_[Tokens / 4], *codes_[Pieces], *scales_;
+};
+
+template <DType Type, int Pieces, int Tokens>
+PYTK_DEVICE void multiply_stage(float (&sums)[Pieces][Tokens / 8][4], uint32_t stage) {
+  using loader = SkinnyLoader<Pieces, Tokens>;
+  const int lane = kittens::laneid();
+  uint32_t x[Tokens / 8][8];
+#pragma unroll
+  for (int i = 0; i < Tokens / 4; ++i) {
+    uint32_t* four = x[i / 2] + i % 2 * 4;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                 : "r"(stage + (i / 2 * 8 + lane % 8) * slab_bytes + ((i % 2 * 4 + lane / 8) ^ lane % 8) * 16)
+                 : "memory");
+  }
+  const char* bytes = static_cast<const char*>(__cvta_shared_to_generic(stage));
+#pragma unroll
+  for (int piece = 0; piece < Pieces; ++piece) {
+    const uint4 words = reinterpret_cast<const uint4*>(bytes + loader::codes_at)[32 * piece + lane];
+    const uint32_t scales = reinterpret_cast<const uint16_t*>(bytes + loader::scales_at)[32 * piece + lane];
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const WeightStep weights = gathered_step<Type>(words, scales, step);
+#pragma unroll
+      for (int group = 0; group < Tokens / 8; ++group)
+        warp_multiply_add<Type>(sums[piece][group], weights.at, x[group] + 2 * step);
+    }
+  }
+}
+
+template <DType Type, int Pieces, int Tokens>
+__global__ __launch_bounds__(32 * skinny_warps, 1) void skinny(const __grid_constant__ SkinnyGlobals g) {
+  constexpr int stages = skinny_stages(Pieces), stage_bytes = skinny_stage_bytes(Pieces, Tokens);
+  constexpr int rows = Pieces * piece_rows, ring_bytes = skinny_ring_bytes(Pieces, Tokens);
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  const int warp = uniform_warp_id(), warps = blockDim.x / 32, lane = kittens::laneid();
+  const uint32_t ring = shared_address(dynamic_shared) + warp * ring_bytes;
+  int tile = blockIdx.x;
+  const int batch = g.blocks_per_batch.split(tile);
+  const SkinnyLoader<Pieces, Tokens> loader(g, batch, tile * Pieces);
+  follow_previous_kernel();
+#pragma unroll
+  for (int i = 0; i < stages - 1; ++i) loader.load(g, ring + i * stage_bytes, warp + i * warps);
+  const int col = tile * rows + threadIdx.x % rows;
+  const EarlyFactor scale(g.global_scale, batch, col, g.n), bias(g.bias, batch, col, g.n);
+
+  float sums[Pieces][Tokens / 8][4] = {};
+  uint32_t stage = ring, spent = ring + ring_bytes - stage_bytes;
+#pragma unroll 1
+  for (uint32_t slab = warp; slab < g.slabs; slab += warps) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(stages - 2) : "memory");
+    __syncwarp();
+    loader.load(g, spent, slab + (stages - 1) * warps);
+    multiply_stage<Type, Pieces, Tokens>(sums, stage);
+    spent = stage;
+    stage = stage + stage_bytes == ring + ring_bytes ? ring : stage + stage_bytes;
+  }
+
+  // The padding keeps a warp's writes in different banks.
+  using Parts = float[Tokens][rows + 4];
+  static_assert(sizeof(Parts) <= ring_bytes);
+  const auto parts_of = [&](int which) -> Parts& {
+    return *reinterpret_cast<Parts*>(dynamic_shared + which * ring_bytes);
+  };
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < Pieces * Tokens / 2; ++i) {
+    const int piece = i / (Tokens / 2), group = i / 4 % (Tokens / 8);
+    parts_of(warp)[8 * group + lane % 4 * 2 + i % 2][piece * piece_rows + i / 2 % 2 * 8 + lane / 4] =
+        sums[piece][group][i % 4];
+  }
+  __syncthreads();
+  if (col >= g.n) return;
+#pragma unroll 1
+  for (int token = threadIdx.x / rows; token < g.m; token += blockDim.x / rows) {
+    float total = 0;
+#pragma unroll 4
+    for (int which = 0; which < warps; ++which) total += parts_of(which)[token][threadIdx.x % rows];
+    store_element(g.out, batch * g.out.batch_stride + token * g.out.row_stride + col * g.out.col_stride,
+                  __fmaf_rn(total, __fmul_rn(scale.value(), decoding_deficit), bias.value()));
+  }
+}
+
+}  // namespace pytk
