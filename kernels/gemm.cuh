@@ -1,8 +1,8 @@
 // The load-compute-finish template behind every GEMM: out = epilogue(x * w^T).
 //
-// The producer fills input stages by TMA and the consumer warpgroups free them. In a multicast pair each
-// block loads half of the shared operand for both, so a stage is free only when both blocks' consumers have
-// left it.
+// The producer fills input stages by TMA and the consumer warpgroups free them. Blocks that share an operand
+// each load a part of it for all, so a stage is free only when the consumers of every such block have left
+// it.
 #pragma once
 
 #include "epilogue/split_reduce.cuh"
@@ -13,6 +13,8 @@
 #include "mainloop/decoded.cuh"
 #include "mainloop/direct.cuh"
 #include "mainloop/promoted.cuh"
+#include "mainloop/scale_copier.cuh"
+#include "mainloop/scale_readers.cuh"
 #include "mainloop/scaled.cuh"
 #include "schedule/grouped.cuh"
 
@@ -57,31 +59,54 @@ struct gemm_template {
   // moves them; the tiles that ThunderKittens' driver runs are small enough to do without.
   static constexpr bool borrows_registers =
       Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers > 96) || Inputs::helper_warps;
-  static constexpr int PRODUCER_REGISTERS = !borrows_registers                          ? 0
-                                            : Inputs::helper_warps                      ? 96
-                                            : Tile::warps > 8 || Mainloop::helper_warps ? 56
-                                                                                        : 40;
+  static constexpr int PRODUCER_REGISTERS = !borrows_registers       ? 0
+                                            : Inputs::helper_warps   ? 96
+                                            : Mainloop::helper_warps ? 56
+                                            : Tile::warps > 8        ? 32
+                                                                     : 40;
 
   static constexpr int NUM_BLOCKS = BlocksPerSm, INPUT_PIPE_STAGES = Stages;
+  static constexpr int helper_warps = Mainloop::helper_warps + Inputs::helper_warps;
+  static constexpr int PRODUCER_BARRIER_ARRIVALS = 1 + helper_warps;
   static constexpr int NUM_CONSUMER_WARPS = Tile::warps,
-                       NUM_PRODUCER_WARPS =
-                           std::max(4 * borrows_registers, 1 + Mainloop::helper_warps + Inputs::helper_warps);
+                       NUM_PRODUCER_WARPS = std::max(4 * borrows_registers, 1 + helper_warps);
   // What a thread of each warpgroup starts with, added up. Registers come in eights.
   static constexpr int warpgroups = ceil_div(NUM_CONSUMER_WARPS + NUM_PRODUCER_WARPS, 4),
                        pooled_registers = 512 / warpgroups / 8 * 8 * warpgroups;
   static constexpr int CONSUMER_REGISTERS =
       borrows_registers *
       ((pooled_registers - NUM_PRODUCER_WARPS / 4 * PRODUCER_REGISTERS) / (Tile::warps / 4) / 8 * 8);
-  // Each warp frees a stage in both blocks of a pair, or twice in its own when it has no partner.
+  // Each warp frees a stage in every block that fills it, or twice in its own when it shares nothing.
   static constexpr int CONSUMER_BARRIER_ARRIVALS = 2 * Tile::warps;
+  PYTK_DEVICE static int stage_releases(const GemmGlobals& g) {
+    return Tile::warps * max(2, g.schedule.cluster.m + g.schedule.cluster.n - 1);
+  }
 
-  static constexpr GemmTraits traits{
-      Tile::x_type,         Tile::w_type,       Inputs::nvfp4,  Mainloop::accumulation, Tile::tile_m,
-      Tile::tile_n,         Tile::tile_k,       Stages,         Tile::swapped,          Tile::w_transposed,
-      Mainloop::frees_late, Inputs::permutes_k, Epilogue::fused};
+  static constexpr GemmTraits traits{Tile::x_type,
+                                     Tile::w_type,
+                                     Inputs::nvfp4,
+                                     Mainloop::accumulation,
+                                     Tile::tile_m,
+                                     Tile::tile_n,
+                                     Tile::tile_k,
+                                     Stages,
+                                     Tile::swapped,
+                                     Tile::w_transposed,
+                                     Mainloop::frees_late,
+                                     Inputs::permutes_k,
+                                     Mainloop::copies_scales,
+                                     Epilogue::fused};
 
-  PYTK_DEVICE static bool in_pair(const GemmGlobals& g) {
-    return Inputs::nvfp4 != Nvfp4Operands::both && g.schedule.cluster.m + g.schedule.cluster.n > 2;
+  PYTK_DEVICE static bool multicasts(const GemmGlobals& g) {
+    return Inputs::nvfp4 != Nvfp4Operands::both && g.schedule.cluster.multicasts();
+  }
+
+  PYTK_DEVICE static int block_to_free(const GemmGlobals& g, int lane) {
+    if (!multicasts(g)) return lane < 2 ? cluster_rank() : -1;
+    const Seat own = g.schedule.seat(cluster_rank()), other = g.schedule.seat(lane);
+    return lane < g.schedule.cluster_size.value && (other.down == own.down || other.across == own.across)
+               ? lane
+               : -1;
   }
 
   // Everything here overlaps the previous kernel.
@@ -89,6 +114,7 @@ struct gemm_template {
     const int warp = uniform_warp_id();
     if (warp == NUM_CONSUMER_WARPS && elect_one()) {
       Inputs::prefetch_maps(g);
+      if (Mainloop::copies_scales) tma::prefetch_map(g.x_groups_map);
       if (g.out.tma_cols) tma::prefetch_map(g.out_map);
     }
     if (g.schedule.cluster_size.value > 1) {
@@ -123,7 +149,7 @@ struct gemm_template {
       // A partner may still be signalling this block's semaphores. A split's consumers meet in `finish`, and
       // the barrier counts the producer's threads too.
       const bool has_split = g.schedule.cluster.k > 1 && args.task_iter > 0;
-      if (in_pair(g) || (has_split && uniform_warp_id() >= NUM_CONSUMER_WARPS)) cluster_meet();
+      if (multicasts(g) || (has_split && uniform_warp_id() >= NUM_CONSUMER_WARPS)) cluster_meet();
     }
   }
 
@@ -133,18 +159,18 @@ struct gemm_template {
       if (helper < 0) return Inputs::aim(args.globals, args.common.work, args.state.inputs);
       if constexpr (Inputs::helper_warps) {
         Inputs::help_begin(args, helper);
-      } else {
+      } else if constexpr (Mainloop::helper_warps) {
         Mainloop::help_begin(args.globals, args.common.work, args.state.mainloop, helper);
       }
     }
 
     PYTK_DEVICE static void load(lcf::producer_load_args<layout> args) {
-      const int helper = NUM_PRODUCER_WARPS > 1 ? uniform_warp_id() - NUM_CONSUMER_WARPS - 1 : -1;
+      const int helper = helper_warps ? uniform_warp_id() - NUM_CONSUMER_WARPS - 1 : -1;
       if (helper == -1) {
         start_copies(args);
       } else if constexpr (Inputs::helper_warps) {
         Inputs::help_load(args, helper);
-      } else {
+      } else if constexpr (Mainloop::helper_warps) {
         Mainloop::help_load(args.globals, args.common.work, args.state.mainloop, args.scratch.mainloop,
                             args.iter, args.inputs_arrived);
       }
@@ -157,12 +183,14 @@ struct gemm_template {
       if (elect_one()) {
         tma::expect(args.inputs_arrived, g.stage_bytes - args.state.inputs.bytes_saved());
         // Small tiles wait on this one thread, so the choice is made once and each branch is straight code.
-        if (!in_pair(g)) {
+        if (!multicasts(g)) {
           Inputs::template load<false, false>(args);
-        } else if (Inputs::nvfp4 == Nvfp4Operands::none && g.schedule.cluster.m > 1) {
+        } else if (Inputs::nvfp4 != Nvfp4Operands::none || g.schedule.cluster.m == 1) {
+          Inputs::template load<true, false>(args);
+        } else if (is_small_tile(Tile::tile_m, Tile::tile_n) || g.schedule.cluster.n == 1) {
           Inputs::template load<false, true>(args);
         } else {
-          Inputs::template load<true, false>(args);
+          Inputs::template load<true, true>(args);
         }
       }
       __syncwarp();
@@ -172,12 +200,12 @@ struct gemm_template {
 
   struct consumer {
     PYTK_DEVICE static void setup(lcf::consumer_setup_args<layout> args) {
-      const int lane = kittens::laneid();
       args.state.warp = uniform_warp_id();
       args.state.first_row = args.state.warp / 4 * 64;
-      args.state.frees_in_block = lane >= 2 ? -1 : in_pair(args.globals) ? lane : cluster_rank();
+      args.state.frees_in_block = block_to_free(args.globals, kittens::laneid());
       asm volatile("" : "+r"(args.state.frees_in_block));  // or the K loop works it out afresh each time
       Inputs::begin(args);
+      Mainloop::begin(args.common.work, args.state.mainloop);
       args.state.sums = {};
       args.state.held_stage = 0;
       if constexpr (Mainloop::frees_late) args.state.sums.pin();
@@ -217,7 +245,7 @@ struct gemm_template {
       const GemmGlobals& g = args.globals;
       const TileWork& work = args.common.work;
       if constexpr (Mainloop::frees_late) {
-        Mainloop::drain(args.state.sums);
+        finish_wgmma(args.state.sums);
         free_held_stage(args.state);
       }
       tma::Corner at{work.col, work.row, work.batch};

@@ -14,8 +14,9 @@ namespace pytk {
 // A warp's sums of its rows, over its share of K. `Whole` spares most blocks the edge's address arithmetic.
 template <bool Whole, class Dot>
 PYTK_DEVICE void sum_rows(const GemvGlobals& g, int batch, int first_row, Dot& dot) {
-  const uint8_t *codes = row_start(g.a, batch, first_row), *scales = row_start(g.a_scale, batch, first_row);
-  const int64_t scale_stride = g.a_scale.blocked ? 16 : g.a_scale.row_stride;
+  const uint8_t* codes = batch_start(g.a, batch) + uint32_t(first_row) * uint64_t(g.a.row_stride);
+  const uint8_t* scales = row_start(g.a_scale, batch, first_row);
+  const uint8_t *values = batch_start(g.b, batch), *value_scales = batch_start(g.b_scale, batch);
   const int last = g.rows - 1 - first_row;
 #pragma unroll 1
   for (uint32_t start = uniform_warp_id() * 32 * Dot::blocks; start < g.k_blocks;
@@ -23,15 +24,18 @@ PYTK_DEVICE void sum_rows(const GemvGlobals& g, int batch, int first_row, Dot& d
     // A lane past the end repeats the last run, against a vector of zeros. Rows past the edge repeat too.
     const uint32_t wanted = start + kittens::laneid() * Dot::blocks,
                    block = min(wanted, g.k_blocks - Dot::blocks);
-    typename Dot::Vector vector = {};
-    if (wanted == block) vector.load(g, batch, block);
-    const uint8_t *code = codes + int64_t{block} * 8, *scale = scales + scale_offset(g.a_scale, block);
+    const uint8_t *code = codes + uint64_t{block} * 8, *scale = scale_in(scales, g.a_scale, block);
     CodeRun<Dot::blocks> rows[gemv_rows];
 #pragma unroll
     for (int row = 0; row < gemv_rows; ++row) {
       rows[row].load(code, scale);
-      if (Whole || row < last) code += g.a.row_stride, scale += scale_stride;
+      if (Whole || row < last) code += g.a.row_stride, scale += g.a_scale.row_stride;
     }
+    // Without this, ptxas holds back the last rows' loads until the first have come.
+    if constexpr (Whole) __syncwarp();
+    typename Dot::Vector vector;
+    vector.load(values + uint64_t{block} * Dot::vector_block_bytes, scale_in(value_scales, g.b_scale, block),
+                wanted == block);
     dot.add(rows, vector);
   }
 }
@@ -73,6 +77,7 @@ __global__ __maxnreg__(gemv_registers) void gemv(const __grid_constant__ GemvGlo
   if (threadIdx.x >= gemv_rows || row >= g.rows) return;
 
   float total = 0;
+#pragma unroll 1
   for (int warp = 0; warp < blockDim.x / 32; ++warp) total += parts[warp][threadIdx.x];
   store_element(g.out, batch * g.out.batch_stride + row * g.out.col_stride,
                 total * Dot::factor * scale.value());

@@ -15,7 +15,7 @@
 namespace pytk {
 
 // Copies 16 bytes, of which those past `bytes` become zeros.
-PYTK_DEVICE void copy_async(uint32_t to, const void* from, int bytes = 16) {
+PYTK_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -26,40 +26,45 @@ class SkinnyLoader {
   static constexpr int codes_at = Tokens * slab_bytes, scales_at = codes_at + Pieces * piece_code_bytes;
 
   // Rows and pieces past an edge repeat the last one.
-  PYTK_DEVICE SkinnyLoader(const SkinnyGlobals& g, int batch, int first_piece) {
+  PYTK_DEVICE SkinnyLoader(const SkinnyGlobals& g, int batch, int first_piece, uint32_t slab) {
     const int lane = kittens::laneid(), last = ceil_div(g.n, piece_rows) - 1;
-    const auto row = [&](const ByteMatrices& from, int index) {
-      return from.data + batch * from.batch_stride + index * from.row_stride;
+    const auto row = [&](const ByteMatrices& from, int index, int slab_stride) {
+      return from.data + batch * from.batch_stride + index * from.row_stride + slab * slab_stride;
     };
 #pragma unroll
-    for (int i = 0; i < Tokens / 4; ++i) x_[i] = row(g.x, min(4 * i + lane / 8, g.m - 1));
+    for (int i = 0; i < Tokens / 4; ++i)
+      x_[i] = row(g.x, min(4 * i + lane / 8, g.m - 1), slab_bytes) + lane % 8 * 16;
 #pragma unroll
-    for (int i = 0; i < Pieces; ++i) codes_[i] = row(g.codes, min(first_piece + i, last)) + 16 * lane;
-    scales_ = row(g.scales, min(first_piece + lane / 4, last)) + lane % 4 * 16;
+    for (int i = 0; i < Pieces; ++i)
+      codes_[i] = row(g.codes, min(first_piece + i, last), piece_code_bytes) + 16 * lane;
+    scales_ = row(g.scales, min(first_piece + lane / 4, last), piece_scale_bytes) + lane % 4 * 16;
+    x_place_ = lane / 8 * slab_bytes + (lane % 8 ^ lane / 8) * 16;
+    asm volatile("" : "+r"(x_place_));  // or the K loop works it out afresh each time
   }
 
-  PYTK_DEVICE void load(const SkinnyGlobals& g, uint32_t stage, uint32_t slab) const {
-    const int lane = kittens::laneid();
+  // Each call takes the warp's next slab, `warps` after the last.
+  PYTK_DEVICE void load(const SkinnyGlobals& g, uint32_t stage, uint32_t slab, uint32_t warps) {
+    const uint32_t lane = kittens::laneid();
+    const auto copy = [&](uint32_t to, const uint8_t*& from, uint32_t slab_stride, bool inside = true) {
+      copy_async(stage + to, from, inside ? 16 : 0);
+      from += warps * slab_stride;
+    };
     if (slab < g.slabs) {
-      const uint32_t wanted = slab * nvfp4_slab + lane % 8 * 8, col = min(wanted, g.k - 8);
+      const bool inside = slab * nvfp4_slab + lane % 8 * 8 < g.k;
 #pragma unroll
-      for (int i = 0; i < Tokens / 4; ++i) {
-        const int row = 4 * i + lane / 8;
-        copy_async(stage + row * slab_bytes + (lane % 8 ^ row % 8) * 16, x_[i] + uint64_t{col} * 2,
-                   wanted == col ? 16 : 0);
-      }
+      for (int i = 0; i < Tokens / 4; ++i)
+        copy(4 * i * slab_bytes + (x_place_ ^ i % 2 * 64), x_[i], slab_bytes, inside);
 #pragma unroll
       for (int i = 0; i < Pieces; ++i)
-        copy_async(stage + codes_at + i * piece_code_bytes + 16 * lane,
-                   codes_[i] + uint64_t{slab} * piece_code_bytes);
-      if (lane < 4 * Pieces)
-        copy_async(stage + scales_at + 16 * lane, scales_ + uint64_t{slab} * piece_scale_bytes);
+        copy(codes_at + i * piece_code_bytes + 16 * lane, codes_[i], piece_code_bytes);
+      if (lane < 4 * Pieces) copy(scales_at + 16 * lane, scales_, piece_scale_bytes);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
  private:
   const uint8_t *x_[Tokens / 4], *codes_[Pieces], *scales_;
+  uint32_t x_place_;  // swizzled
 };
 
 template <DType Type, int Pieces, int Tokens>
@@ -91,7 +96,8 @@ PYTK_DEVICE void multiply_stage(float (&sums)[Pieces][Tokens / 8][4], uint32_t s
 }
 
 template <DType Type, int Pieces, int Tokens>
-__global__ __launch_bounds__(32 * skinny_warps, 1) void skinny(const __grid_constant__ SkinnyGlobals g) {
+__global__ __launch_bounds__(32 * skinny_warps(Pieces, Tokens),
+                             1) void skinny(const __grid_constant__ SkinnyGlobals g) {
   constexpr int stages = skinny_stages(Pieces), stage_bytes = skinny_stage_bytes(Pieces, Tokens);
   constexpr int rows = Pieces * piece_rows, ring_bytes = skinny_ring_bytes(Pieces, Tokens);
   extern __shared__ __align__(1024) char dynamic_shared[];
@@ -99,22 +105,22 @@ __global__ __launch_bounds__(32 * skinny_warps, 1) void skinny(const __grid_cons
   const uint32_t ring = shared_address(dynamic_shared) + warp * ring_bytes;
   int tile = blockIdx.x;
   const int batch = g.blocks_per_batch.split(tile);
-  const SkinnyLoader<Pieces, Tokens> loader(g, batch, tile * Pieces);
+  SkinnyLoader<Pieces, Tokens> loader(g, batch, tile * Pieces, warp);
   follow_previous_kernel();
 #pragma unroll
-  for (int i = 0; i < stages - 1; ++i) loader.load(g, ring + i * stage_bytes, warp + i * warps);
+  for (int i = 0; i < stages; ++i) loader.load(g, ring + i * stage_bytes, warp + i * warps, warps);
   const int col = tile * rows + threadIdx.x % rows;
   const EarlyFactor scale(g.global_scale, batch, col, g.n), bias(g.bias, batch, col, g.n);
 
   float sums[Pieces][Tokens / 8][4] = {};
-  uint32_t stage = ring, spent = ring + ring_bytes - stage_bytes;
+  uint32_t stage = ring;
 #pragma unroll 1
   for (uint32_t slab = warp; slab < g.slabs; slab += warps) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(stages - 2) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(stages - 1) : "memory");
     __syncwarp();
-    loader.load(g, spent, slab + (stages - 1) * warps);
     multiply_stage<Type, Pieces, Tokens>(sums, stage);
-    spent = stage;
+    __syncwarp();
+    loader.load(g, stage, slab + stages * warps, warps);
     stage = stage + stage_bytes == ring + ring_bytes ? ring : stage + stage_bytes;
   }
 
@@ -124,7 +130,6 @@ __global__ __launch_bounds__(32 * skinny_warps, 1) void skinny(const __grid_cons
   const auto parts_of = [&](int which) -> Parts& {
     return *reinterpret_cast<Parts*>(dynamic_shared + which * ring_bytes);
   };
-  __syncwarp();
 #pragma unroll
   for (int i = 0; i < Pieces * Tokens / 2; ++i) {
     const int piece = i / (Tokens / 2), group = i / 4 % (Tokens / 8);
@@ -132,9 +137,10 @@ __global__ __launch_bounds__(32 * skinny_warps, 1) void skinny(const __grid_cons
         sums[piece][group][i % 4];
   }
   __syncthreads();
-  if (col >= g.n) return;
+  const int teams = blockDim.x / rows;
+  if (col >= g.n || threadIdx.x >= teams * rows) return;
 #pragma unroll 1
-  for (int token = threadIdx.x / rows; token < g.m; token += blockDim.x / rows) {
+  for (int token = threadIdx.x / rows; token < g.m; token += teams) {
     float total = 0;
 #pragma unroll 4
     for (int which = 0; which < warps; ++which) total += parts_of(which)[token][threadIdx.x % rows];

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import oracle
 import torch
-from inputs import E4M3, E5M2, Guarded, make_scale, ternary
+from inputs import E4M3, E5M2, Guarded, make_scale, side_by_side, ternary
 from nvfp4_oracle import Operand, blocked
 
 import pytk
@@ -36,8 +36,12 @@ class Family(NamedTuple):
         return aligned(x_batch, m, k, self.x_type), w
 
     def scales(self, x, w):
-        kinds = ("group", "block") if self.variant == "block" else ("row", "row")
-        return {"x_scale": make_scale(x, kinds[0]), "w_scale": make_scale(w, kinds[1], torch.bfloat16)}
+        if self.variant == "block":
+            return {
+                "x_scale": side_by_side(make_scale(x, "group")),
+                "w_scale": make_scale(w, "block", torch.bfloat16),
+            }
+        return {"x_scale": make_scale(x, "row"), "w_scale": make_scale(w, "row", torch.bfloat16)}
 
     def call(self, *args, **kwargs):
         return GemmCall(*args, **kwargs, fast_accum=self.variant == "fast")
@@ -55,6 +59,9 @@ FAMILIES += [Family(torch.int8, torch.int8)]
 
 
 NVFP4_X_TYPES = [torch.float16, torch.bfloat16, torch.uint8]
+# Batch, M, N and K. Between them they reach every skinny kernel.
+SKINNY = [((), m, 2112 * pieces - 37, k) for pieces in (1, 2, 3, 4, 6, 8) for m, k in ((3, 336), (13, 2128))]
+SKINNY += [((), 1, 1001, 16), ((3,), 9, 651, 1104), ((), 16, 4100, 4176)]
 
 
 def nvfp4_call(x_type, layout, batch, m, n, k, device):
@@ -82,10 +89,21 @@ def run_forced(call, config):
     return _C._launch_gemm(call, config)
 
 
-def check_every_config(call, expected, out_type):
+def cuts(call):
+    """Machines of a few SMs cut even small problems in two, and any card can run their launches."""
+    return [way for sms in (6, 10, 16, 22, 28) for way in _C._CheckedGemm(call).ways(sms) if way.rest]
+
+
+def describe(way):
+    if isinstance(way, _C._Config):
+        return way.kernel, way.cluster
+    return describe(way.first), way.cut, describe(way.rest)
+
+
+def check_every_config(call, expected, out_type, ways=configs):
     wanted = torch.from_numpy(oracle.rounded(expected, out_type)).cuda()
-    for config in configs(call._replace(out_dtype=out_type)):
+    for way in ways(call._replace(out_dtype=out_type)):
         guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
-        run_forced(call._replace(out=guarded.out), config)
-        assert torch.equal(guarded.out.double(), wanted), (config.kernel, config.cluster, out_type)
+        run_forced(call._replace(out=guarded.out), way)
+        assert torch.equal(guarded.out.double(), wanted), (describe(way), out_type)
         guarded.assert_untouched_outside()

@@ -42,6 +42,13 @@ def make_scale(operand, kind, dtype=torch.float32):
     )
 
 
+def side_by_side(scale):
+    """Group scales as the copy engine takes them: column-major, with columns 16 bytes apart."""
+    *leading, rows, groups = scale.shape
+    padded = scale.new_full((*leading, groups, -(-rows // 4) * 4), math.nan)
+    return padded.mT[..., :rows, :].copy_(scale)
+
+
 def bits(tensor):
     return tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8).cpu()
 

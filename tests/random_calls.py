@@ -6,7 +6,18 @@ import math
 import numpy as np
 import oracle
 import torch
-from inputs import E4M3, E5M2, OUT_TYPES, SCALE_TYPES, Guarded, bits, make_scale, normal, ternary
+from inputs import (
+    E4M3,
+    E5M2,
+    OUT_TYPES,
+    SCALE_TYPES,
+    Guarded,
+    bits,
+    make_scale,
+    normal,
+    side_by_side,
+    ternary,
+)
 
 import pytk
 
@@ -45,6 +56,8 @@ def random_scale(rng, operand, kinds_along_k):
     if kind == "block" and shape[-2:] == (1, operand.shape[-2]):
         shape = ()  # it could also mean row scales
     scale = (torch.rand(shape) + 0.1).to(rng.choice(SCALE_TYPES)).to(operand.device)
+    if kind == "group" and rng.random() < 0.5:
+        return side_by_side(scale.float()), scale
     return restride(rng, scale), scale
 
 
@@ -108,6 +121,8 @@ def check_grouped_gemm(rng, device, limit):
         "w_scale": make_scale(w, rng.choice(["tensor", "row", *["group", "block"] * along_k])),
         "bias": ternary(groups, n, device=device, dtype=rng.choice(SCALE_TYPES)),
     }
+    if factors["x_scale"].dim() == 2 and rng.random() < 0.5:
+        factors["x_scale"] = side_by_side(factors["x_scale"])
     offsets = torch.tensor(ends, dtype=torch.int32, device=device)
     guarded = Guarded(len(x), n, device=device, dtype=rng.choice(OUT_TYPES))
     launch(rng, device, lambda: pytk.grouped_gemm(x, w, offsets, guarded.out, **factors), guarded.out)

@@ -48,6 +48,7 @@ int add_workload(const char* kind, int m, int n, int k, int groups, double bytes
                       .k = k,
                       .groups = groups,
                       .may_split_k = true,
+                      .x_scales_copyable = name == "block" && m * std::max(groups, 1) % 4 == 0,
                       .permutes_k = name == "nvfp4-both"};
   Machine machine = Machine::modelled(132);
   machine.bytes_per_us = bytes_per_us;

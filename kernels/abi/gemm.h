@@ -16,6 +16,10 @@ PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
   return accumulator_cols < 32 ? 16 : accumulator_cols < 64 || element_bytes == 4 ? 32 : 64;
 }
 
+// ThunderKittens' driver runs these. Its semaphores' counts are fixed, which allows no more than a pair to
+// share.
+PYTK_SHARED constexpr bool is_small_tile(int tile_m, int tile_n) { return tile_m * tile_n <= 64 * 64; }
+
 enum class Accumulation : int32_t { direct, promoted, scaled };
 
 enum class Nvfp4Operands : int32_t { none, w, both };
@@ -34,10 +38,11 @@ struct GemmTraits {
   Nvfp4Operands nvfp4;
   Accumulation accumulation;
   int tile_m, tile_n, tile_k, stages;
-  bool swapped;       // w is wgmma's 64-row operand
-  bool w_transposed;  // w is stored [K, N]
-  bool frees_late;    // wgmma runs on while the next stage is prepared
-  bool permutes_k;    // a packed x is decoded in the order of w's plain rows
+  bool swapped;        // w is wgmma's 64-row operand
+  bool w_transposed;   // w is stored [K, N]
+  bool frees_late;     // wgmma runs on while the next stage is prepared
+  bool permutes_k;     // a packed x is decoded in the order of w's plain rows
+  bool copies_scales;  // the copy engine fetches x's group scales
   FusedTraits fused;
 };
 
@@ -54,6 +59,7 @@ struct Input {
   // Of a dense operand: the rows that one block loads of a tile, and the same for a last tile that is short.
   int box_rows, edge_box_rows;
   int last_tile_row, edge_bytes_saved;
+  uint32_t sharers;  // a bit for each rank that shares the operand with rank 0
 };
 
 // The copy engine fills rows outside a matrix with zeros far more slowly than it loads real ones, so a short
@@ -69,6 +75,9 @@ struct GroupFactors {
   int64_t k_stride;
   int row_shift;
 };
+
+// A box of scales starts on a multiple of 16 bytes, so it holds up to this many rows more than the tile.
+inline constexpr int scale_box_slack = 4;
 
 // In a grouped GEMM, matrix i of w serves the rows of x up to ends[i].
 struct Groups {
@@ -87,14 +96,17 @@ struct TileWork {
 
 struct GemmGlobals {
   InputMaps x_maps, w_maps;
-  CUtensorMap out_map;  // set only where out.tma_cols is not 0
+  CUtensorMap out_map;       // set only where out.tma_cols is not 0
+  CUtensorMap x_groups_map;  // set only for a kernel that copies scales
   Input x, w;
   Output out;
+  L2Policy out_policy;
   Factors x_scale, w_scale, bias, out_scale;
   GroupFactors x_groups, w_groups;
   DenseSchedule schedule;
   Groups groups;
   int m, n, k_groups;
+  bool unscaled;    // there is no scale or bias for the epilogue to apply
   int stage_bytes;  // what the copy engine delivers to a stage
 };
 

@@ -39,11 +39,16 @@ struct Nvfp4GemmGlobals : GemmGlobals {
   int share_bytes;
 };
 
-// Batches of byte matrices, or of blocked scales, whose row_stride then steps over 128 rows.
 struct ByteMatrices {
   const uint8_t* data;
   int64_t batch_stride, row_stride;
-  bool blocked;
+};
+
+// Linear or blocked scales. row_stride holds within 32 rows, and these step over 32 rows, 128 rows and a
+// slab.
+struct ScaleBytes : ByteMatrices {
+  uint64_t quarter_stride, atom_stride;
+  uint32_t slab_stride;
 };
 
 // A warp takes this many rows of a GEMV's matrix, and a block at most this many warps.
@@ -53,7 +58,8 @@ inline constexpr int gemv_rows = 8, gemv_warps = 8;
 inline constexpr int gemv_registers = 96;
 
 struct GemvGlobals {
-  ByteMatrices a, a_scale, b, b_scale;
+  ByteMatrices a, b;
+  ScaleBytes a_scale, b_scale;
   Factors global_scale;
   Output out;
   int rows, k_blocks;

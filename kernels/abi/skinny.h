@@ -5,8 +5,11 @@
 
 namespace pytk {
 
-// The most rows of x, and the most warps in a block. The number of warps is even.
-inline constexpr int skinny_tokens = 16, skinny_warps = 16;
+// The most rows of x, and how many pieces of w a block may take.
+inline constexpr int skinny_tokens = 16, skinny_pieces[] = {1, 2, 3, 4, 6};
+
+// The most warps in a block. There are at least four, which gives each of its rows a thread.
+PYTK_SHARED constexpr int skinny_warps(int pieces, int tokens) { return pieces * tokens > 16 ? 8 : 16; }
 
 PYTK_SHARED constexpr int skinny_stages(int pieces) { return pieces > 2 ? 3 : 4; }
 
@@ -16,6 +19,10 @@ PYTK_SHARED constexpr int skinny_stage_bytes(int pieces, int tokens) {
 
 PYTK_SHARED constexpr int skinny_ring_bytes(int pieces, int tokens) {
   return skinny_stages(pieces) * skinny_stage_bytes(pieces, tokens);
+}
+
+PYTK_SHARED constexpr int skinny_block_bytes(int pieces, int tokens) {
+  return skinny_warps(pieces, tokens) * skinny_ring_bytes(pieces, tokens);
 }
 
 struct SkinnyGlobals {

@@ -14,13 +14,17 @@ namespace {
 // are in cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
 constexpr double start_us = 1.21;
 constexpr double pair_us = 0.482;
+constexpr double per_sharer_us = 0.1;
+constexpr double lockstep = 0.003;
 constexpr double early_start_us = 0.683;
 constexpr double crowding = 0.144;
 constexpr double per_read_row = 1.09;
-constexpr double per_loaded_row = 2.27;
+constexpr double per_loaded_row = 1.7;
+constexpr double per_fetched_row = 0.6;
 constexpr double per_stage = 108;
 constexpr double per_promoted_col = 0.887;
 constexpr double per_scaled_col = 0.918;
+constexpr double per_copied_col = 0.6;
 constexpr double per_swapped_scaled_col = 2.63;
 constexpr double per_decoded_row = 2.98;
 constexpr double per_decoded_col = 7.32;
@@ -37,14 +41,17 @@ constexpr double memory_efficiency = 1.24;
 constexpr double rereading = 1.07;
 constexpr double exposed_output = 0.67;
 constexpr double throttling = 0.0627;
-constexpr double slab_hardness = 3.73;
-constexpr double call_hardness = 2.22;
 constexpr double cycles_per_us = 1950;
 
-double soft_max(double hardness, std::initializer_list<double> times) {
-  double sum = 0;
-  for (double time : times) sum += std::pow(time, hardness);
-  return std::pow(sum, 1 / hardness);
+// Planning takes hundreds of these, so their powers are ones that need no pow.
+template <class... Times>
+double soft_max(Times... times) {
+  return std::sqrt(((times * times) + ...));
+}
+
+template <class... Times>
+double firm_max(Times... times) {
+  return std::sqrt(soft_max(times * times...));
 }
 
 }  // namespace
@@ -76,20 +83,24 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const double multiplying = std::max(2 * cols, cols + 64);
   const double between = per_stage / stage_slabs + decodes * decoding_latency +
                          cols * (promoted * per_promoted_col +
-                                 scaled * (per_scaled_col + traits.swapped * per_swapped_scaled_col));
+                                 scaled * ((traits.copies_scales ? per_copied_col : per_scaled_col) +
+                                           traits.swapped * per_swapped_scaled_col));
   const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
-  const double slab = soft_max(
-      slab_hardness, {neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * per_read_row,
-                      neighbours * decoding, neighbours * (x_rows + w_rows) * per_loaded_row, chain,
-                      load_latency / (traits.stages * stage_slabs)});
+  const double fetched_rows = x_rows / cluster.n + w_rows / cluster.m;
+  const double slab =
+      firm_max(neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * per_read_row,
+               neighbours * decoding,
+               neighbours * ((x_rows + w_rows) * per_loaded_row + fetched_rows * per_fetched_row), chain,
+               load_latency / (traits.stages * stage_slabs));
   const double finish = per_tile + rows * cols * (per_output + traits.swapped * per_swapped_output) +
                         (cluster.k > 1 ? per_split + cols * cluster.k * per_split_col : 0);
-  const double sm_cycles = turns * slabs * slab + (turns - 1) * finish * exposed_finish;
+  const int partners = cluster.m + cluster.n - 2;
+  const double sm_cycles =
+      turns * slabs * slab * (1 + partners * lockstep) + (turns - 1) * finish * exposed_finish;
 
   // The clock drops as more of the card's tensor cores are busy.
   const double sm_us = (sm_cycles + throttling * tiles * slabs * tensor / machine.sms) / cycles_per_us;
-  const double l2_us =
-      tiles * slabs * (x_rows / cluster.n + w_rows / cluster.m) * slab_bytes / (l2_megabytes_per_us * 1e6);
+  const double l2_us = tiles * slabs * fetched_rows * slab_bytes / (l2_megabytes_per_us * 1e6);
   // What several clusters read must reach both halves of L2.
   const auto with_rereads = [](double bytes, double readers) {
     return bytes * (1 + rereading * (1 - 1 / readers));
@@ -97,14 +108,13 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const double patch_cols = ceil_div(work.n, traits.tile_n * cluster.n);
   const double input_bytes = with_rereads(work.x_bytes(), patch_cols) +
                              with_rereads(work.w_bytes(), patches / patch_cols / work.w_matrices());
-  const double output_bytes = double(work.batches) * work.m * work.n * work.out_bytes;
   const double memory_us =
-      (input_bytes + exposed_output * output_bytes) / (machine.bytes_per_us * memory_efficiency);
+      (input_bytes + exposed_output * work.out_total_bytes()) / (machine.bytes_per_us * memory_efficiency);
   // The share of its clusters that find room while a call like it still runs.
   const double room = machine.resident[config.kernel->info.blocks_per_sm][cluster.size()];
   const double starts_early = std::clamp(room / config.clusters - 1, 0., 1.);
-  return start_us + (cluster.m * cluster.n > 1) * pair_us - starts_early * early_start_us +
-         soft_max(call_hardness, {sm_us, l2_us, memory_us}) + finish / cycles_per_us;
+  return start_us + cluster.multicasts() * (pair_us + partners * per_sharer_us) -
+         starts_early * early_start_us + soft_max(sm_us, l2_us, memory_us) + finish / cycles_per_us;
 }
 
 }  // namespace pytk

@@ -27,11 +27,12 @@ Machine measure(const Device& device) {
 }  // namespace
 
 // Planning takes longer than launching, so recent answers are kept, in a table that never grows.
-Config plan(const Device& device, const Workload& work, std::span<const Kernel> kernels) {
+Launches plan(const Device& device, const Workload& work, std::span<const Kernel> kernels) {
   struct Entry {
     const Device* device;
     const Kernel* kernels;
-    Config config;
+    Workload work;
+    Launches launches;
   };
   constexpr int slot_bits = 10;
   static Entry table[1 << slot_bits];
@@ -41,12 +42,9 @@ Config plan(const Device& device, const Workload& work, std::span<const Kernel> 
     hash = (hash ^ field) * 0x9e3779b97f4a7c15;
   }
   Entry& entry = table[hash >> (64 - slot_bits)];
-  if (entry.device != &device || entry.kernels != kernels.data() || entry.config.work != work) {
-    const auto configs = candidates(work, machine_of(device), kernels);
-    if (configs.empty()) fail<RuntimeError>("pytk: no kernel serves this call");
-    entry = {&device, kernels.data(), configs.front()};
-  }
-  return entry.config;
+  if (entry.device != &device || entry.kernels != kernels.data() || entry.work != work)
+    entry = {&device, kernels.data(), work, ways_to_launch(work, machine_of(device), kernels).front()};
+  return entry.launches;
 }
 
 void set_builtin_unit(std::string path) { builtin_unit_path = std::move(path); }
@@ -89,6 +87,7 @@ Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLay
           // never change.
           .may_split_k = !call.batch_invariant || call.x.type == DType::int8,
           .w_group_scales = problem.w_scale.kind == ScaleShape::group,
+          .x_scales_copyable = layout.x_groups_by_slab().has_value(),
           .permutes_k = call.x_blocks && !call.prepacked};
 }
 
@@ -100,14 +99,16 @@ const Machine& machine_of(const Device& device) {
 }
 
 void launch_gemm(const Device& device, CUstream stream, const GemmLayout& layout, const Workload& work,
-                 const Config* forced) {
+                 const Launches* forced) {
   const DeviceGuard guard(device);
-  const Config config = forced ? *forced : plan(device, work, builtin_kernels());
-  const auto launch = [&](const auto& globals) {
-    config.kernel->launch(device, stream, config.launch_shape(), &globals);
-  };
-  work.nvfp4 == Nvfp4Operands::none ? launch(build_globals(layout, config))
-                                    : launch(build_nvfp4_globals(layout, config));
+  const Launches launches = forced ? *forced : plan(device, work, builtin_kernels());
+  for_each_launch(layout, launches, [&](const GemmLayout& part, const Config& config, Origin) {
+    const auto launch = [&](const auto& globals) {
+      config.kernel->launch(device, stream, config.launch_shape(), &globals);
+    };
+    work.nvfp4 == Nvfp4Operands::none ? launch(build_globals(part, config))
+                                      : launch(build_nvfp4_globals(part, config));
+  });
 }
 
 }  // namespace pytk

@@ -1,8 +1,7 @@
 // From a laid-out problem to a launch of one of the built-in kernels.
 #pragma once
 
-#include "layout.h"
-#include "planner.h"
+#include "cuts.h"
 
 namespace pytk {
 
@@ -17,10 +16,10 @@ Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLay
 const Machine& machine_of(const Device& device);
 
 // The best of these kernels. Needs a DeviceGuard.
-Config plan(const Device& device, const Workload& work, std::span<const Kernel> kernels);
+Launches plan(const Device& device, const Workload& work, std::span<const Kernel> kernels);
 
 // Runs the planner's choice, or `forced`. The layout must need no copies.
 void launch_gemm(const Device& device, CUstream stream, const GemmLayout& layout, const Workload& work,
-                 const Config* forced);
+                 const Launches* forced);
 
 }  // namespace pytk

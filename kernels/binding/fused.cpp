@@ -25,10 +25,17 @@ void launch_fused(std::span<const Kernel> kernels, FusedCall call) {
   Workload work = workload_of(call.gemm, problem, layout);
   work.cluster = call.cluster;
   const DeviceGuard guard(*device);
-  const Config config = plan(*device, work, kernels);
-  FusedGlobals globals{build_globals(layout, config), {{}, one_factor(call.alpha), one_factor(call.beta)}};
-  if (const Tensor& c = call.c) globals.fusion.c = {c.data, c.strides[0], c.strides[1], c.strides[2]};
-  config.kernel->launch(*device, torch::current_stream(device->ordinal), config.launch_shape(), &globals);
+  const CUstream stream = torch::current_stream(device->ordinal);
+  for_each_launch(
+      layout, plan(*device, work, kernels), [&](const GemmLayout& part, const Config& config, Origin at) {
+        FusedGlobals globals{build_globals(part, config),
+                             {{}, one_factor(call.alpha), one_factor(call.beta)}};
+        if (const Tensor& c = call.c) {
+          const int64_t skipped = (at.row * c.strides[1] + at.col * c.strides[2]) * size_of(c.type);
+          globals.fusion.c = {c.data + skipped, c.strides[0], c.strides[1], c.strides[2]};
+        }
+        config.kernel->launch(*device, stream, config.launch_shape(), &globals);
+      });
 }
 
 }  // namespace pytk

@@ -15,6 +15,14 @@ Input describe_input(const Matrices& matrices, bool read_once) {
           .last_tile_row = std::numeric_limits<int>::max()};
 }
 
+// An output that L2 cannot keep for the next kernel should not push the inputs out either.
+L2Policy output_policy(const Workload& work) {
+  constexpr double kept_in_l2 = 32e6;
+  return work.out_total_bytes() > kept_in_l2 ? L2Policy::evict_first : L2Policy::normal;
+}
+
+bool is_one(const Factors& scale) { return !scale.data && scale.value == 1; }
+
 void describe_output(GemmGlobals& globals, const Workload& work, const GemmTraits& traits) {
   Output& out = globals.out;
   const int halves = traits.fused.gated ? 2 : 1, n = work.n / halves;
@@ -33,6 +41,7 @@ GemmGlobals describe_call(const GemmLayout& layout, const Config& config) {
   const GemmTraits& traits = *config.kernel->info.gemm;
   const ClusterShape& cluster = config.cluster;
   GemmGlobals globals{.out = layout.out,
+                      .out_policy = output_policy(work),
                       .x_scale = layout.x_scale,
                       .w_scale = layout.w_scale,
                       .bias = layout.bias,
@@ -48,19 +57,20 @@ GemmGlobals describe_call(const GemmLayout& layout, const Config& config) {
       describe_input(layout.x, work.n <= traits.tile_n * cluster.n && layout.x.batches == work.batches);
   const int64_t rows_per_w = int64_t{work.m} * work.batches / layout.w.batches;
   globals.w = describe_input(layout.w, rows_per_w <= traits.tile_m * cluster.m / (work.groups ? 2 : 1));
+  for (int across = 0; across < cluster.n; ++across) globals.x.sharers |= 1 << across * cluster.m;
+  globals.w.sharers = (1 << cluster.m) - 1;
+  globals.unscaled =
+      !layout.bias.data && is_one(layout.x_scale) && is_one(layout.w_scale) && is_one(layout.out_scale);
   describe_output(globals, work, traits);
   return globals;
 }
 
-// Sets the boxes and maps of a K-major operand, and adds its bytes to a stage's. `encode` takes a box's rows.
+// Sets the boxes and maps of a K-major operand, and adds its bytes to a stage's. `encode` takes a box's rows,
+// which are a multiple of `step`.
 template <class Encode>
 void describe_dense(GemmGlobals& globals, Input& input, InputMaps& maps, int rows, int tile_rows, int sharers,
-                    bool starts_anywhere, const GemmTraits& traits, Encode encode) {
-  // The second half of a shared tile must start where the swizzle, or a gate's interleaving, does.
-  const int step = traits.fused.gated ? 2 * gate_run : 8;
-  const auto box = [&](int used) {
-    return sharers > 1 ? std::min(ceil_div(used, 2 * step) * step, tile_rows / 2) : used;
-  };
+                    int step, bool starts_anywhere, const GemmTraits& traits, Encode encode) {
+  const auto box = [&](int used) { return ceil_div(used, sharers * step) * step; };
   const int row_bytes = sharers * traits.tile_k * size_of(traits.x_type);
   input.box_rows = input.edge_box_rows = box(std::min(rows, tile_rows));
   maps.whole = encode(input.box_rows);
@@ -74,7 +84,7 @@ void describe_dense(GemmGlobals& globals, Input& input, InputMaps& maps, int row
 
 void describe_dense_x(GemmGlobals& globals, const Matrices& x, const Config& config) {
   const GemmTraits& traits = *config.kernel->info.gemm;
-  describe_dense(globals, globals.x, globals.x_maps, config.work.m, traits.tile_m, config.cluster.n,
+  describe_dense(globals, globals.x, globals.x_maps, config.work.m, traits.tile_m, config.cluster.n, 1,
                  config.work.groups, traits,
                  [&](int rows) { return encode_tensor_map(x, rows, slab_bytes / size_of(x.type)); });
 }
@@ -129,15 +139,18 @@ GemmGlobals build_globals(const GemmLayout& layout, const Config& config) {
   const GemmTraits& traits = *config.kernel->info.gemm;
   GemmGlobals globals = describe_call(layout, config);
   describe_dense_x(globals, layout.x, config);
+  if (traits.copies_scales)
+    globals.x_groups_map =
+        encode_tensor_map(*layout.x_groups_by_slab(), 1, traits.tile_m + scale_box_slack, false);
   const int bytes = size_of(traits.w_type), slab_k = slab_bytes / bytes, sharers = config.cluster.m;
   if (traits.w_transposed) {
     // It comes in square boxes whose rows run along K, so none can be left out.
-    globals.w.box_rows = slab_k / sharers;
+    globals.w.box_rows = ceil_div(slab_k, sharers);
     globals.w_maps.whole = encode_tensor_map(layout.w, globals.w.box_rows, slab_k);
-    globals.stage_bytes += traits.tile_n * traits.tile_k * bytes;
+    globals.stage_bytes += traits.tile_n * traits.tile_k * bytes / slab_k * globals.w.box_rows * sharers;
   } else {
-    describe_dense(globals, globals.w, globals.w_maps, config.work.n, traits.tile_n, sharers, false, traits,
-                   [&](int rows) {
+    describe_dense(globals, globals.w, globals.w_maps, config.work.n, traits.tile_n, sharers,
+                   traits.fused.gated ? 2 * gate_run : 1, false, traits, [&](int rows) {
                      return traits.fused.gated ? gated_map(layout.w, rows)
                                                : encode_tensor_map(layout.w, rows, slab_k);
                    });

@@ -172,6 +172,20 @@ class LayoutBuilder {
 
 }  // namespace
 
+std::optional<Matrices> GemmLayout::x_groups_by_slab() const {
+  const Factors& factors = x_groups.factors;
+  if (factors.type != DType::fp32 || factors.row_stride != 1 || x_groups.row_shift || !x_groups.k_stride)
+    return std::nullopt;
+  const Matrices scales{const_cast<void*>(factors.data),
+                        factors.type,
+                        factors.batch_stride ? batches : 1,
+                        ceil_div<int64_t>(x.cols, scale_group),
+                        m,
+                        factors.batch_stride,
+                        x_groups.k_stride};
+  return scales.aligned() ? std::optional(scales) : std::nullopt;
+}
+
 GemmLayout lay_out(const GemmCall& call, const Problem& problem) {
   return LayoutBuilder(call, problem).build();
 }

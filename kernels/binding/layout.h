@@ -33,6 +33,9 @@ struct GemmLayout {
   BlockScales x_blocks, w_blocks;
   // These must be repacked first. Until then the fields above are good only for planning.
   std::vector<Copy> copies;
+
+  // x's group scales with a row for each 128 of K, if the copy engine can read them so.
+  std::optional<Matrices> x_groups_by_slab() const;
 };
 
 // The problem must not be empty. Without call.out, the output is taken to be contiguous.

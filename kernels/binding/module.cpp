@@ -33,21 +33,29 @@ struct CheckedGemm {
     return workload_of(call, problem, lay_out(call, problem));
   }
 
-  // On the call's own GPU, or else on a model with this many SMs.
-  std::vector<Config> configs(int modelled_sms) const {
-    if (!hopper) return candidates(workload(), Machine::modelled(modelled_sms), builtin_kernels());
+  // A model with this many SMs, or else the call's own GPU, or else a model of an H100.
+  Machine machine(int modelled_sms) const {
+    if (modelled_sms || !hopper) return Machine::modelled(modelled_sms ? modelled_sms : 132);
     const DeviceGuard guard(*hopper);
-    return candidates(workload(), machine_of(*hopper), builtin_kernels());
+    return machine_of(*hopper);
+  }
+
+  std::vector<Config> configs(int modelled_sms) const {
+    return candidates(workload(), machine(modelled_sms), builtin_kernels());
+  }
+
+  std::vector<Launches> ways(int modelled_sms) const {
+    return ways_to_launch(workload(), machine(modelled_sms), builtin_kernels());
   }
 };
 
 // Returns out, or None where the call needs more than one launch on Hopper.
-py::object launch(const GemmArguments& arguments, const Config* forced) {
+py::object launch(const GemmArguments& arguments, const Launches* forced) {
   const CheckedGemm checked(arguments);
   if (!checked.hopper || !checked.has_work()) return py::none();
   GemmLayout layout = lay_out(checked.call, checked.problem);
   if (!layout.copies.empty()) return py::none();
-  if (forced && forced->work != checked.workload())
+  if (forced && forced->whole() != checked.workload())
     fail<ValueError>("this config was planned for another call");
 
   auto out = py::reinterpret_borrow<py::object>(arguments.out);
@@ -130,13 +138,13 @@ void bind_checked(py::module_& module) {
                              })
       .def("warp_plan",
            [](Self self) -> py::object {
-             const auto plan = plan_warps(self.call, lay_out(self.call, self.problem),
-                                          self.hopper ? self.hopper->sms : 132);
+             const auto plan = plan_warps(self.call, lay_out(self.call, self.problem), self.machine(0).sms);
              if (!plan) return py::none();
              return py::make_tuple(plan->kernel, plan->blocks, plan->threads, plan->shared_bytes);
            })
       .def("copies", &CheckedGemm::copies)
-      .def("configs", &CheckedGemm::configs, py::arg("modelled_sms") = 132)
+      .def("configs", &CheckedGemm::configs, py::arg("modelled_sms") = 0)
+      .def("ways", &CheckedGemm::ways, py::arg("modelled_sms") = 0)
       .def("tasks", [](Self self, const Config& config) {
         const DenseSchedule schedule = config.schedule();
         std::vector<std::tuple<int, int, int, int, int, int>> tasks;
@@ -165,7 +173,15 @@ void bind_config(py::module_& module) {
       .def_property_readonly(
           "cluster", [](Self self) { return py::make_tuple(self.cluster.m, self.cluster.n, self.cluster.k); })
       .def_property_readonly("blocks", &Config::blocks)
+      .def_property_readonly("sizes", [](Self self) { return py::make_tuple(self.work.m, self.work.n); })
       .def_readonly("microseconds", &Config::microseconds);
+  py::class_<Launches>(module, "_Launches")
+      .def(py::init([](Self config) { return Launches{config}; }))
+      .def_readonly("first", &Launches::first)
+      .def_readonly("rest", &Launches::rest)
+      .def_property_readonly("cut",
+                             [](const Launches& self) { return py::make_tuple(self.cut.row, self.cut.col); });
+  py::implicitly_convertible<Config, Launches>();
 }
 
 void bind_questions(py::module_& module) {
@@ -194,8 +210,8 @@ PYBIND11_MODULE(_C, module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw py::error_already_set();
   module.def(
       "_launch_gemm",
-      [](py::handle call, const Config* config) { return launch(GemmArguments::of(call.ptr()), config); },
-      py::arg("call"), py::arg("config") = nullptr);
+      [](py::handle call, const Launches* forced) { return launch(GemmArguments::of(call.ptr()), forced); },
+      py::arg("call"), py::arg("forced") = nullptr);
   module.def("_are_plain_tensors", [](const std::vector<py::handle>& tensors) {
     return !torch::is_transforming() &&
            std::ranges::all_of(tensors, [](py::handle t) { return torch::is_plain(t.ptr()); });

@@ -11,19 +11,31 @@ namespace {
 // 16 values take nine bytes in place of 32.
 constexpr double nvfp4_density = 9. / 32;
 
+constexpr ClusterShape multicast_grids[] = {{2, 1}, {1, 2}, {3, 1}, {1, 3}, {4, 1}, {1, 4},
+                                            {2, 2}, {5, 1}, {3, 2}, {2, 3}, {4, 2}, {2, 4}};
+
+// Sizes stop this far short of 2^31, so that a patch over the edge overflows nothing.
+constexpr int max_patch = 1024;
+
 bool serves(const GemmTraits& traits, const Workload& work) {
   return traits.nvfp4 == work.nvfp4 && traits.x_type == work.x_type && traits.w_type == work.w_type &&
          traits.accumulation == work.accumulation && traits.w_transposed == work.w_transposed &&
-         traits.permutes_k == work.permutes_k && (traits.swapped || !work.w_group_scales);
+         traits.permutes_k == work.permutes_k && (traits.swapped || !work.w_group_scales) &&
+         (work.x_scales_copyable || !traits.copies_scales);
 }
 
 std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {
   if (work.cluster)
     return {{work.cluster->m, work.cluster->n, std::min(work.cluster->k, work.k_iters(traits))}};
   std::vector<ClusterShape> shapes{{}};
-  // A pair shares only operands that need no decoding.
-  if (work.m > traits.tile_m && work.nvfp4 == Nvfp4Operands::none) shapes.push_back({.m = 2});
-  if (work.n > traits.tile_n && work.nvfp4 != Nvfp4Operands::both) shapes.push_back({.n = 2});
+  const int rows = ceil_div(work.m, traits.tile_m), cols = ceil_div(work.n, traits.tile_n);
+  const bool only_pairs = work.groups || is_small_tile(traits.tile_m, traits.tile_n);
+  for (const ClusterShape& grid : multicast_grids) {
+    // Only operands that need no decoding are shared.
+    if (work.nvfp4 == Nvfp4Operands::both || (work.nvfp4 == Nvfp4Operands::w && grid.m > 1)) continue;
+    if (std::max(grid.m * traits.tile_m, grid.n * traits.tile_n) > max_patch) continue;
+    if (grid.m <= rows && grid.n <= cols && (grid.size() == 2 || !only_pairs)) shapes.push_back(grid);
+  }
   const int most = work.may_split_k ? std::min(max_cluster_size, work.k_iters(traits)) : 1;
   for (int split = 2; split <= most; ++split) shapes.push_back({.k = split});
   return shapes;
@@ -80,24 +92,29 @@ DenseSchedule Config::schedule() const {
                              work.k_iters(traits), cluster, clusters, band);
 }
 
+std::optional<Config> configure(const Workload& work, const Machine& machine, const Kernel& kernel,
+                                ClusterShape cluster) {
+  const GemmTraits& traits = *kernel.info.gemm;
+  int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
+  // Nothing makes two blocks share an SM, so under a limit each block counts as one.
+  if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
+  const int patches = work.most_patches(traits, cluster);
+  // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
+  if (work.cluster && cluster.k > 1) room = patches;
+  if (room < (cluster.k > 1 ? patches : 1)) return std::nullopt;
+  Config config{.work = work, .kernel = &kernel, .cluster = cluster, .clusters = std::min(patches, room)};
+  config.band = choose_band(traits, config, ceil_div(work.m, traits.tile_m * cluster.m));
+  config.microseconds = predict_microseconds(config, machine);
+  return config;
+}
+
 std::vector<Config> candidates(const Workload& work, const Machine& machine,
                                std::span<const Kernel> kernels) {
   std::vector<Config> configs;
   for (const Kernel& kernel : kernels) {
     if (!kernel.info.gemm || !serves(*kernel.info.gemm, work)) continue;
-    const GemmTraits& traits = *kernel.info.gemm;
-    for (const ClusterShape& cluster : cluster_shapes(traits, work)) {
-      int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
-      // Nothing makes two blocks share an SM, so under a limit each block counts as one.
-      if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
-      const int patches = work.most_patches(traits, cluster);
-      // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
-      if (work.cluster && cluster.k > 1) room = patches;
-      if (room < (cluster.k > 1 ? patches : 1)) continue;
-      Config config{.work = work, .kernel = &kernel, .cluster = cluster, .clusters = std::min(patches, room)};
-      config.band = choose_band(traits, config, ceil_div(work.m, traits.tile_m * cluster.m));
-      config.microseconds = predict_microseconds(config, machine);
-      configs.push_back(config);
+    for (const ClusterShape& cluster : cluster_shapes(*kernel.info.gemm, work)) {
+      if (const auto config = configure(work, machine, kernel, cluster)) configs.push_back(*config);
     }
   }
   std::ranges::stable_sort(configs, {}, &Config::microseconds);

@@ -30,7 +30,8 @@ struct Workload {
   int groups;   // 0 for a dense GEMM; otherwise m counts the rows of all of them
   int max_sms;  // 0 for all
   bool w_transposed, may_split_k;
-  bool w_group_scales;  // each row of w has its own scales along K
+  bool w_group_scales;     // each row of w has its own scales along K
+  bool x_scales_copyable;  // the copy engine can fetch x's group scales
   bool permutes_k;
   std::optional<ClusterShape> cluster;  // where a plan has set it
 
@@ -42,6 +43,7 @@ struct Workload {
   int w_matrices() const;  // that are read
   double x_bytes() const;
   double w_bytes() const;
+  double out_total_bytes() const { return double(batches) * m * n * out_bytes; }
 
   // Cluster-sized pieces of work. A grouped GEMM's offsets are unknown here, so it has a bound and a guess.
   int most_patches(const GemmTraits& traits, const ClusterShape& cluster) const;
@@ -61,6 +63,10 @@ struct Config {
   LaunchShape launch_shape() const { return {blocks(), cluster.size(), work.max_sms == 0}; }
   DenseSchedule schedule() const;
 };
+
+// Nothing, where the blocks would not fit.
+std::optional<Config> configure(const Workload& work, const Machine& machine, const Kernel& kernel,
+                                ClusterShape cluster);
 
 // Every legal way to run the workload, fastest first.
 std::vector<Config> candidates(const Workload& work, const Machine& machine, std::span<const Kernel> kernels);

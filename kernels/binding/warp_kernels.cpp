@@ -15,11 +15,11 @@ ByteMatrices in_bytes(const Matrices& matrices) {
           matrices.row_stride * bytes};
 }
 
-ByteMatrices in_bytes(const BlockScales& scales, int k_blocks) {
-  ByteMatrices bytes = in_bytes(scales.matrices);
-  bytes.blocked = scales.layout == Nvfp4Layout::blocked;
-  if (bytes.blocked) bytes.row_stride = int64_t{ceil_div(k_blocks, 4)} * atom_bytes;
-  return bytes;
+ScaleBytes in_bytes(const BlockScales& scales, int k_blocks) {
+  const ByteMatrices bytes = in_bytes(scales.matrices);
+  const uint64_t row = bytes.row_stride, slabs = ceil_div(k_blocks, 4);
+  if (scales.layout != Nvfp4Layout::blocked) return {bytes, 32 * row, atom_rows * row, 4};
+  return {{bytes.data, bytes.batch_stride, 16}, 4, slabs * atom_bytes, atom_bytes};
 }
 
 int k_blocks_of(const GemmLayout& layout) { return int(layout.w.cols * 2 / nvfp4_block); }
@@ -32,24 +32,23 @@ WarpPlan plan_gemv(const GemmLayout& layout, int sms) {
                         (!coded || layout.x_blocks.matrices.aligned(2));
   const int blocks = int(layout.batches * ceil_div<int64_t>(layout.w.rows, gemv_rows));
   const int turns = ceil_div(k_blocks, in_pairs ? 64 : 32);
-  // With few rows, as many warps as still run all at once. Otherwise four, which was best on an H200 at
-  // (M, K, L) = (7168, 16384, 1) and (4096, 7168, 8).
+  // Four warps, or more if they would all run at once or still get two turns each.
   constexpr int warps_per_sm = 16384 / (32 * gemv_registers) * 4;
-  const int most = std::clamp(sms * warps_per_sm / blocks, 4, gemv_warps);
+  const int most = std::clamp(std::max(sms * warps_per_sm / blocks, turns / 2), 4, gemv_warps);
   const int warps = ceil_div(turns, ceil_div(turns, most));
   return {text("gemv_", coded ? "nvfp4" : torch_name(layout.x.type), in_pairs ? "_by_32" : "_by_16"), blocks,
           32 * warps};
 }
 
 GemvGlobals gemv_globals(const GemmLayout& layout, Divisor blocks_per_batch) {
-  const int k_blocks = k_blocks_of(layout);
+  const int k_blocks = k_blocks_of(layout), rows = int(layout.w.rows);
   return {.a = in_bytes(layout.w),
-          .a_scale = in_bytes(layout.w_blocks, k_blocks),
           .b = in_bytes(layout.x),
+          .a_scale = in_bytes(layout.w_blocks, k_blocks),
           .b_scale = in_bytes(layout.x_blocks, k_blocks),
           .global_scale = layout.w_scale,
           .out = layout.out,
-          .rows = int(layout.w.rows),
+          .rows = rows,
           .k_blocks = k_blocks,
           .blocks_per_batch = blocks_per_batch};
 }
@@ -61,13 +60,14 @@ std::optional<WarpPlan> plan_skinny(const GemmCall& call, const GemmLayout& layo
   const auto blocks_of = [&](int pieces) {
     return int(layout.batches * ceil_div<int64_t>(layout.w.rows, pieces));
   };
-  // With so few rows of w, only a cluster that splits K can occupy the card.
-  if (blocks_of(2) < sms / 5) return std::nullopt;
-  // Loading x costs about as much as decoding one more piece.
-  const auto cost = [&](int pieces) { return int64_t{ceil_div(blocks_of(pieces), sms)} * (pieces + 1); };
-  const int pieces = cost(4) < cost(2) ? 4 : 2, blocks = blocks_of(pieces), tokens = layout.m > 8 ? 16 : 8;
-  const int most = blocks <= sms ? skinny_warps : blocks <= 4 * sms ? skinny_warps / 2 : skinny_warps / 4;
-  const int warps = std::min<int64_t>(most, ceil_div<int64_t>(call.prepacked->k, 4 * nvfp4_slab) * 2);
+  // With fewer rows of w, only a cluster that splits K can occupy the card. With more, wgmma's tiles fill it.
+  if (blocks_of(1) < sms / 3 || blocks_of(4) > 2 * sms) return std::nullopt;
+  // One block for each SM if there is a kernel for that, and otherwise two smaller ones.
+  const auto fit = std::ranges::find_if(skinny_pieces, [&](int pieces) { return blocks_of(pieces) <= sms; });
+  const bool shares_sms = fit == std::end(skinny_pieces);
+  const int pieces = shares_sms ? 4 : *fit, blocks = blocks_of(pieces), tokens = layout.m > 8 ? 16 : 8;
+  const int warps = std::clamp<int64_t>(ceil_div<int64_t>(call.prepacked->k, 2 * nvfp4_slab), 4,
+                                        shares_sms ? 4 : skinny_warps(pieces, tokens));
   return WarpPlan{text("skinny_", torch_name(layout.x.type), "_", tokens, "x", pieces * piece_rows), blocks,
                   32 * warps, warps * skinny_ring_bytes(pieces, tokens)};
 }

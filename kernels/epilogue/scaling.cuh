@@ -34,6 +34,8 @@ struct Scaling {
 
   // `at` is the warp's corner in the output. `spare` is 2 KB of shared memory.
   PYTK_DEVICE static void apply(const GemmGlobals& g, tma::Corner at, values_type& values, void* spare) {
+    // 8-bit inputs nearly always have scales, and the branch would make their largest tiles spill.
+    if (size_of(Tile::x_type) == 2 && g.unscaled) return;
     const Side x{g.x_scale, at.row, g.m}, w{g.w_scale, at.col, g.n};
     const Side &rows = Tile::swapped ? w : x, &cols = Tile::swapped ? x : w;
     const int first_row = rows.first + kittens::laneid() / 4;

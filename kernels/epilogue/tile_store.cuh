@@ -70,7 +70,7 @@ struct TileStoreEpilogue {
           (end_row < g.m && corner.row + chunk::out_rows > end_row)) {
         chunk::store_by_hand(g.out, corner, end_row, n, slot);
       } else if (elect_one()) {
-        tma::store(g.out_map, corner, slot);
+        tma::store(g.out_map, corner, g.out_policy, slot);
       }
       tma::end_store_group();
     }

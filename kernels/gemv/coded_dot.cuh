@@ -9,13 +9,13 @@ namespace pytk {
 template <int Blocks>
 class CodedDot {
  public:
-  static constexpr int blocks = Blocks;
+  static constexpr int blocks = Blocks, vector_block_bytes = nvfp4_block / 2;
   static constexpr float factor = 0.25f;
 
   struct Vector : CodeRun<Blocks> {
-    PYTK_DEVICE void load(const GemvGlobals& g, int batch, uint32_t block) {
-      CodeRun<Blocks>::load(g.b.data + batch * g.b.batch_stride + int64_t{block} * 8,
-                            row_start(g.b_scale, batch, 0) + scale_offset(g.b_scale, block));
+    PYTK_DEVICE void load(const uint8_t* codes, const uint8_t* scale, bool inside) {
+      CodeRun<Blocks>::load(codes, scale);
+      if (!inside) this->scales = 0;
     }
   };
 

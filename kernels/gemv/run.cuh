@@ -26,15 +26,17 @@ struct CodeRun {
   }
 };
 
-PYTK_DEVICE const uint8_t* row_start(const ByteMatrices& matrices, int batch, int row) {
-  const int64_t offset =
-      matrices.blocked ? row / atom_rows * matrices.row_stride + row % 32 * 16 + row % atom_rows / 32 * 4
-                       : row * matrices.row_stride;
-  return matrices.data + batch * matrices.batch_stride + offset;
+PYTK_DEVICE const uint8_t* batch_start(const ByteMatrices& matrices, uint32_t batch) {
+  return matrices.data + batch * uint64_t(matrices.batch_stride);
 }
 
-PYTK_DEVICE int64_t scale_offset(const ByteMatrices& scales, uint32_t block) {
-  return scales.blocked ? int64_t{block / 4} * atom_bytes + block % 4 : block;
+PYTK_DEVICE const uint8_t* row_start(const ScaleBytes& scales, uint32_t batch, uint32_t row) {
+  return batch_start(scales, batch) + row / atom_rows * scales.atom_stride +
+         row / 32 % 4 * scales.quarter_stride + row % 32 * uint64_t(scales.row_stride);
+}
+
+PYTK_DEVICE const uint8_t* scale_in(const uint8_t* row, const ScaleBytes& scales, uint32_t block) {
+  return row + uint64_t{block / 4} * scales.slab_stride + block % 4;
 }
 
 }  // namespace pytk

@@ -10,16 +10,16 @@ namespace pytk {
 template <DType Type, int Blocks>
 class WideDot {
  public:
-  static constexpr int blocks = Blocks;
+  static constexpr int blocks = Blocks, vector_block_bytes = nvfp4_block * 2;
   static constexpr float factor = decoding_deficit;
 
   struct Vector {
     uint4 values[2 * Blocks];
 
-    PYTK_DEVICE void load(const GemvGlobals& g, int batch, uint32_t block) {
-      const auto* from = reinterpret_cast<const uint4*>(g.b.data + batch * g.b.batch_stride);
+    PYTK_DEVICE void load(const uint8_t* from, const uint8_t*, bool inside) {
 #pragma unroll
-      for (int i = 0; i < 2 * Blocks; ++i) values[i] = __ldca(from + int64_t{block} * 2 + i);
+      for (int i = 0; i < 2 * Blocks; ++i)
+        values[i] = inside ? __ldca(reinterpret_cast<const uint4*>(from) + i) : uint4{};
     }
   };
 

@@ -60,9 +60,8 @@ __global__ __launch_bounds__(block_threads<T>,
   const int warp = uniform_warp_id();
   if (warp == 0) {
     for (int stage = 0; stage < stages; ++stage) {
-      kittens::init_semaphore(shared.arrived[stage],
-                              kittens::prototype::detail::PRODUCER_BARRIER_ARRIVALS_v<T>, 0);
-      kittens::init_semaphore(shared.finished[stage], T::CONSUMER_BARRIER_ARRIVALS, 0);
+      kittens::init_semaphore(shared.arrived[stage], T::PRODUCER_BARRIER_ARRIVALS, 0);
+      kittens::init_semaphore(shared.finished[stage], T::stage_releases(globals), 0);
     }
     kittens::init_semaphore(shared.finish_finished, T::CONSUMER_BARRIER_ARRIVALS, 0);
   }
@@ -80,6 +79,8 @@ __global__ __launch_bounds__(block_threads<T>,
   };
   if (warp >= T::NUM_CONSUMER_WARPS) {
     if constexpr (T::PRODUCER_REGISTERS) kittens::warpgroup::decrease_registers<T::PRODUCER_REGISTERS>();
+    // The others are there only to give up their registers.
+    if (warp >= T::NUM_CONSUMER_WARPS + T::PRODUCER_BARRIER_ARRIVALS) return;
     typename layout::producer_state_t state;
     Ring<stages> ring{0, 1};
     for_each_task([&](auto& args) {

@@ -45,10 +45,18 @@ namespace pytk {
 
 namespace lcf = kittens::prototype::lcf;
 
+// ThunderKittens' tiles have a multiple of 16 rows, and the swizzle needs only eight.
+template <int Rows>
+struct alignas(128) odd_slab_tile {
+  char rows[Rows][slab_bytes];
+};
+
 // Rows of one slab of K, in the 128-byte swizzle. Only the element's size matters to the layout.
 template <DType Type, int Rows>
-using slab_tile = std::conditional_t<size_of(Type) == 1, kittens::st_fl8_e4m3<Rows, slab_bytes>,
-                                     kittens::st_bf<Rows, slab_bytes / 2>>;
+using slab_tile =
+    std::conditional_t<Rows % 16 != 0, odd_slab_tile<Rows>,
+                       std::conditional_t<size_of(Type) == 1, kittens::st_fl8_e4m3<Rows, slab_bytes>,
+                                          kittens::st_bf<Rows, slab_bytes / 2>>>;
 
 PYTK_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

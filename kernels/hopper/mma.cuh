@@ -73,6 +73,12 @@ PYTK_DEVICE void fence_wgmma(Fragments* fragments, int count) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+template <class Fragments>
+PYTK_DEVICE void finish_wgmma(Fragments& fragment) {
+  kittens::warpgroup::mma_async_wait();
+  fragment.pin();
+}
+
 // Runs the wgmma that `issue` starts on these fragments, and waits for them.
 template <class Fragments, class Issue>
 PYTK_DEVICE void run_wgmma(Fragments* fragments, int count, Issue issue) {

@@ -21,7 +21,9 @@ struct Tile {
   using operand_a = Operand<Swapped && WTransposed>;
   using operand_b = Operand<!Swapped && WTransposed>;
 
-  static_assert(rows % 64 == 0 && cols % 16 == 0 && cols <= 256, "wgmma has no such shape");
+  static_assert(rows % 64 == 0 && cols >= 16 && cols <= 256 &&
+                    cols % (Swapped && X != DType::int8 ? 8 : 16) == 0,
+                "wgmma has no such shape");
   static_assert(size_of(X) == size_of(W), "x and w must have elements of one size");
   static_assert(!WTransposed || (size_of(W) == 2 && TileN % 64 == 0),
                 "wgmma transposes only 16-bit operands, in boxes of 64");

@@ -22,21 +22,22 @@ PYTK_DEVICE void expect(kittens::semaphore& arrived, uint32_t bytes) {
                : "memory");
 }
 
-// With `ForPair`, the box lands in both blocks of the cluster and signals the semaphore in each. A `Gated`
+// A `Shared` box lands in each block that has a bit in `ranks`, and signals the semaphore there. A `Gated`
 // map has two more axes, which the box spans.
-template <bool ForPair, bool Gated = false>
-PYTK_DEVICE void load(uint32_t to, const CUtensorMap& map, Corner at, L2Policy policy, uint32_t arrived) {
+template <bool Shared, bool Gated = false>
+PYTK_DEVICE void load(uint32_t to, const CUtensorMap& map, Corner at, L2Policy policy, uint32_t arrived,
+                      uint16_t ranks = 0) {
 #define PYTK_LOAD(axes, inner, multicast, mask)                                                              \
   asm volatile("cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
                ".L2::cache_hint [%0], [%1, {%2, " inner "%3, %4}], [%5]" mask ", %6;" ::"r"(to),             \
                "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(arrived), "l"(uint64_t(policy)),      \
-               "h"(uint16_t{0b11}), "r"(0)                                                                   \
+               "h"(ranks), "r"(0)                                                                            \
                : "memory")
-  if constexpr (ForPair && Gated) {
+  if constexpr (Shared && Gated) {
     PYTK_LOAD("5d", "%8, %8, ", ".multicast::cluster", ", %7");
   } else if constexpr (Gated) {
     PYTK_LOAD("5d", "%8, %8, ", "", "");
-  } else if constexpr (ForPair) {
+  } else if constexpr (Shared) {
     PYTK_LOAD("3d", "", ".multicast::cluster", ", %7");
   } else {
     PYTK_LOAD("3d", "", "", "");
@@ -44,10 +45,12 @@ PYTK_DEVICE void load(uint32_t to, const CUtensorMap& map, Corner at, L2Policy p
 #undef PYTK_LOAD
 }
 
-PYTK_DEVICE void store(const CUtensorMap& map, Corner at, uint32_t from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-               "r"(at.col), "r"(at.row), "r"(at.batch), "r"(from)
-               : "memory");
+PYTK_DEVICE void store(const CUtensorMap& map, Corner at, L2Policy policy, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
+          "l"(&map),
+      "r"(at.col), "r"(at.row), "r"(at.batch), "r"(from), "l"(uint64_t(policy))
+      : "memory");
 }
 
 // The whole warp calls each of these.

@@ -13,6 +13,7 @@ struct DenseInputs {
   static constexpr Nvfp4Operands nvfp4 = Nvfp4Operands::none;
   static constexpr int helper_warps = 0;
   static constexpr bool permutes_k = false;
+  static constexpr int w_box = Tile::w_transposed ? 64 : Tile::tile_n;
 
   struct input_block {
     slab_tile<Tile::x_type, Tile::tile_m> x[Tile::slabs];
@@ -31,17 +32,14 @@ struct DenseInputs {
   }
 
   PYTK_DEVICE static void aim(const globals& g, const TileWork& work, producer_state& state) {
-    state = {TileSource::of(g.x_maps, g.x, work.row, g.schedule.cluster.n > 1),
-             TileSource::of(g.w_maps, g.w, work.col, g.schedule.cluster.m > 1)};
+    state = {TileSource::of_x<Tile::tile_m>(g, work), TileSource::of_w<w_box>(g, work)};
   }
 
-  // Of an operand that a pair shares, this block loads half of each box's rows.
   template <bool SharesX, bool SharesW, class Args>
   PYTK_DEVICE static void load(Args& args) {
     const globals& g = args.globals;
     const TileWork& work = args.common.work;
     const TileSource &x_from = args.state.inputs.x, &w_from = args.state.inputs.w;
-    constexpr int w_box = Tile::w_transposed ? 64 : Tile::tile_n;
     const int x_skip = SharesX * x_from.skip, w_skip = SharesW * w_from.skip;
     const int x_batch = work.batch * g.x.batch_step, w_batch = work.batch * g.w.batch_step;
     const uint32_t x = shared_address(&args.input) + x_skip * slab_bytes;
@@ -56,10 +54,10 @@ struct DenseInputs {
         const tma::Corner at = Tile::w_transposed ? tma::Corner{w_from.row + box, k + w_skip, w_batch}
                                                   : tma::Corner{k, w_row, w_batch};
         tma::load<SharesW, Gated>(w + (slab * Tile::tile_n + box) * slab_bytes, *w_from.map, at, g.w.policy,
-                                  arrived);
+                                  arrived, w_from.ranks);
       }
       tma::load<SharesX>(x + slab * Tile::tile_m * slab_bytes, *x_from.map, {k, x_from.row + x_skip, x_batch},
-                         g.x.policy, arrived);
+                         g.x.policy, arrived, x_from.ranks);
     }
   }
 

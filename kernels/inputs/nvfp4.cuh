@@ -67,7 +67,7 @@ struct Nvfp4Weights {
   }
 };
 
-// x is 16-bit, and a pair of blocks may share it.
+// x is 16-bit, and a row of blocks may share it.
 template <class Tile>
 struct Nvfp4WeightInputs : Nvfp4Weights<Tile, false> {
   using base = Nvfp4Weights<Tile, false>;
@@ -85,7 +85,7 @@ struct Nvfp4WeightInputs : Nvfp4Weights<Tile, false> {
   };
 
   PYTK_DEVICE static void aim(const GemmGlobals& g, const TileWork& work, producer_state& state) {
-    state.x = TileSource::of(g.x_maps, g.x, work.row, g.schedule.cluster.n > 1);
+    state.x = TileSource::of_x<Tile::tile_m>(g, work);
   }
 
   template <bool SharesX, bool, class Args>
@@ -100,7 +100,7 @@ struct Nvfp4WeightInputs : Nvfp4Weights<Tile, false> {
       tma::load<SharesX>(
           shared_address(&args.input.x[slab]) + skip * slab_bytes, *from.map,
           {(base::first_slab(args) + slab) * nvfp4_slab, from.row + skip, work.batch * g.x.batch_step},
-          g.x.policy, shared_address(&args.inputs_arrived));
+          g.x.policy, shared_address(&args.inputs_arrived), from.ranks);
     }
   }
 };

@@ -42,14 +42,9 @@ struct DecodedMainloop : UnaidedMainloop {
       if (frees_late && part == 0) release_stage();
     }
     if constexpr (!frees_late) {
-      drain(sums);
+      finish_wgmma(sums);
       release_stage();
     }
-  }
-
-  PYTK_DEVICE static void drain(typename Tile::sums& sums) {
-    kittens::warpgroup::mma_async_wait();
-    sums.pin();
   }
 };
 

@@ -10,8 +10,8 @@ namespace pytk {
 template <class Tile>
 struct PromotedMainloop : UnaidedMainloop {
   static constexpr Accumulation accumulation = Accumulation::promoted;
-  // Past 192 columns the total and a whole partial sum do not fit in the registers, so halves take turns.
-  static constexpr int parts = Tile::cols > 192 ? 2 : 1;
+  // Past 200 columns the total and a whole partial sum do not fit in the registers, so halves take turns.
+  static constexpr int parts = Tile::cols > 200 ? 2 : 1;
   using partial_sums = Fragment<float, Tile::cols / parts>;
   static constexpr int registers = Tile::sums::size + Tile::slabs * partial_sums::size;
 

@@ -17,11 +17,17 @@ namespace pytk {
 
 inline constexpr int max_cluster_size = 8;
 
-// The blocks of a cluster lie along M (and share w), along N (and share x) or along K. At most one is over 1.
+// A cluster's blocks either form a grid, sharing w along M and x along N, or all split K.
 struct ClusterShape {
   int m = 1, n = 1, k = 1;
   PYTK_SHARED int size() const { return m * n * k; }
+  PYTK_SHARED bool multicasts() const { return m + n > 2; }
   bool operator==(const ClusterShape&) const = default;
+};
+
+// Of a block in its cluster's grid. Ranks run down first.
+struct Seat {
+  int down, across;
 };
 
 struct Task {
@@ -33,7 +39,7 @@ struct DenseSchedule {
   ClusterShape cluster;
   int clusters, patches, patch_cols, full_bands;
   int k_iters_each, k_iters_left_over;
-  Divisor cluster_size, per_batch, per_band, band_rows, last_band_rows;
+  Divisor cluster_size, cluster_rows, per_batch, per_band, band_rows, last_band_rows;
 
   static DenseSchedule make(int batches, int tile_rows, int tile_cols, int k_iters, ClusterShape cluster,
                             int clusters, int band) {
@@ -47,13 +53,14 @@ struct DenseSchedule {
             .k_iters_each = k_iters / cluster.k,
             .k_iters_left_over = k_iters % cluster.k,
             .cluster_size = Divisor::of(cluster.size()),
+            .cluster_rows = Divisor::of(cluster.m),
             .per_batch = Divisor::of(rows * cols),
             .per_band = Divisor::of(band * cols),
             .band_rows = Divisor::of(band),
             .last_band_rows = Divisor::of(rows % band ? rows % band : band)};
   }
 
-  // A patch at the edge may hold a tile outside the matrix. Its block still loads its share for its partner.
+  // A patch at the edge may hold a tile outside the matrix. Its block still loads its share for the others.
   PYTK_SHARED Task task(int block, int round) const {
     int rank = block;
     int index = round * clusters + cluster_size.split(rank);
@@ -65,11 +72,18 @@ struct DenseSchedule {
     return task_in_patch(batch, band * band_rows.value + index, col, rank);
   }
 
+  PYTK_SHARED Seat seat(int rank) const {
+    int down = cluster.k > 1 ? 0 : rank;
+    const int across = cluster_rows.split(down);
+    return {down, across};
+  }
+
   PYTK_SHARED Task task_in_patch(int batch, int row, int col, int rank) const {
     const int part = cluster.k > 1 ? rank : 0;
+    const auto [down, across] = seat(rank);
     return {.batch = batch,
-            .tile_row = cluster.m > 1 ? row * cluster.m + rank : row,
-            .tile_col = cluster.n > 1 ? col * cluster.n + rank : col,
+            .tile_row = row * cluster.m + down,
+            .tile_col = col * cluster.n + across,
             .k_begin = part * k_iters_each + (part < k_iters_left_over ? part : k_iters_left_over),
             .k_iters = k_iters_each + (part < k_iters_left_over)};
   }

@@ -29,7 +29,8 @@ PYTK_DEVICE int scan_warp(int value, Combine combine) {
   return value;
 }
 
-// The whole warp calls it, with rounds in order. The rows after the last offset are group `groups.count`.
+// The whole warp calls it, with rounds in order, in a cluster of at most two along M. The rows after the last
+// offset are group `groups.count`.
 template <int TileM>
 PYTK_DEVICE GroupTask next_group_task(const Groups& groups, const DenseSchedule& dense, int rows,
                                       GroupCursor& cursor, int block, int round) {

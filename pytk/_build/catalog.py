@@ -20,42 +20,56 @@ class Shape:
 
 
 T128x256 = Shape(128, 256, stages=4)
+T128x240 = Shape(128, 240, stages=4)
 T128x224 = Shape(128, 224, stages=4)
-T192x176 = Shape(192, 176, stages=4, slots=1)
+T128x192 = Shape(128, 192, stages=5, slots=1)
 T128x176 = Shape(128, 176, stages=5)
+T128x160 = Shape(128, 160, stages=5)
+T128x144 = Shape(128, 144, stages=6, slots=1)
 T128x128 = Shape(128, 128, stages=6)
-T128x96 = Shape(128, 96, stages=6)
-S224x128 = Shape(224, 128, stages=4, swapped=True)
-S160x128 = Shape(160, 128, stages=5, swapped=True)
-S96x128 = Shape(96, 128, stages=6, swapped=True)
+T128x96 = Shape(128, 96, stages=7, slots=1)
+T192x192 = Shape(192, 192, stages=4, slots=1)
+T192x176 = Shape(192, 176, stages=4, slots=1)
+T192x128 = Shape(192, 128, stages=5, slots=1)
 
 T128x64 = Shape(128, 64, stages=8, slots=1)
 T64x128 = Shape(64, 128, stages=4, slabs=2)
+T64x96 = Shape(64, 96, stages=5, slabs=2)
 T64x64 = Shape(64, 64, stages=6, slabs=2, slots=1)
 T64x64_TWICE = Shape(64, 64, stages=3, slabs=2, slots=1, blocks_per_sm=2)
 T64x32_TWICE = Shape(64, 32, stages=4, slabs=2, slots=1, blocks_per_sm=2)
-S32x128 = Shape(32, 128, stages=5, slabs=2, slots=1, swapped=True)
-S32x64_TWICE = Shape(32, 64, stages=4, slabs=2, slots=1, swapped=True, blocks_per_sm=2)
-S16x64 = Shape(16, 64, stages=5, slabs=4, slots=1, swapped=True)
-S16x64_TWICE = Shape(16, 64, stages=5, slabs=2, slots=1, swapped=True, blocks_per_sm=2)
 
-_SMALL = [T128x64, T64x128, T64x64, T64x64_TWICE, T64x32_TWICE, S32x128, S32x64_TWICE, S16x64, S16x64_TWICE]
-_COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, S224x128, S160x128, S96x128, *_SMALL]
-# Three warpgroups have too few registers to promote, or to convert integer sums.
-_DIRECT = [*_COMMON, T192x176]
-# The ring of scales takes some shared memory and some registers.
-_SCALED = [
-    T128x256,
-    T128x224,
-    T128x176,
-    replace(T128x128, slots=1),
-    S96x128,
-    T128x64,
-    Shape(64, 128, stages=8),
-    T64x64,
-    T64x64_TWICE,
+_swapped = partial(Shape, swapped=True)
+S32x128 = _swapped(32, 128, stages=5, slabs=2, slots=1)
+S32x64_TWICE = _swapped(32, 64, stages=4, slabs=2, slots=1, blocks_per_sm=2)
+S16x64 = _swapped(16, 64, stages=5, slabs=4, slots=1)
+S16x64_TWICE = _swapped(16, 64, stages=5, slabs=2, slots=1, blocks_per_sm=2)
+# M is a count of tokens and may be anything, so heights come in steps of 24.
+_ANY_M = [
+    _swapped(224, 128, stages=4),
+    _swapped(200, 128, stages=5, slots=1),
+    _swapped(176, 128, stages=5),
+    _swapped(152, 128, stages=5),
+    _swapped(104, 128, stages=6),
+    _swapped(80, 128, stages=7),
+    _swapped(56, 128, stages=8),
+    _swapped(104, 64, stages=5, slabs=2),
+    _swapped(80, 64, stages=5, slabs=2),
+    _swapped(152, 192, stages=4),
 ]
+
+_SMALL = [T128x64, T64x128, T64x96, T64x64, T64x64_TWICE, T64x32_TWICE]
+_SMALL += [S32x128, S32x64_TWICE, S16x64, S16x64_TWICE]
+_COMMON = [T128x256, T128x240, T128x224, T128x192, T128x176, T128x160, T128x144, T128x128, T128x96, *_SMALL]
+# Three warpgroups have few registers to spare, for promoting or for converting integer sums.
+_DIRECT = [*_COMMON, *_ANY_M, T192x192, T192x176]
+_PROMOTED = [*_COMMON, *_ANY_M[:-1], T192x128]
+_INT8 = [T128x256, T128x224, T128x176, T128x144, T128x128, T128x96, _ANY_M[0], *_SMALL]
+# The ring of scales takes some shared memory and some registers.
+_SCALED_WIDE = [T128x256, T128x224, replace(T128x128, slots=1), T128x64]
+_SCALED = [*_SCALED_WIDE, T128x176, _swapped(96, 128, stages=6), T64x64, T64x64_TWICE]
 _SCALED += [S32x128, S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
+_SCALED_BY_COPY = [*_SCALED_WIDE, Shape(128, 192, stages=4), T128x160, T128x96, Shape(192, 128, stages=4)]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
 _FEW_SCALED = [T128x256, S32x64_TWICE]
@@ -65,9 +79,14 @@ _TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
 _nvfp4 = partial(Shape, swapped=True, slots=1)
 _NVFP4_WEIGHTS = [
     _nvfp4(256, 128, stages=5, slots=2),
-    _nvfp4(192, 128, stages=6, slots=2),
+    _nvfp4(224, 128, stages=5, slots=2),
+    _nvfp4(200, 128, stages=6, slots=2),
+    _nvfp4(176, 128, stages=6, slots=2),
+    _nvfp4(152, 128, stages=7, slots=2),
     _nvfp4(128, 128, stages=5, slabs=2),
+    _nvfp4(104, 128, stages=5, slabs=2),
     _nvfp4(64, 128, stages=4, slabs=4),
+    _nvfp4(48, 128, stages=4, slabs=4),
     _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
     _nvfp4(16, 128, stages=3, slabs=4, blocks_per_sm=2),
     _nvfp4(16, 64, stages=5, slabs=4, blocks_per_sm=2),
@@ -77,6 +96,15 @@ _NVFP4_PAIRS = [
     _nvfp4(64, 128, stages=6, slabs=2),
     _nvfp4(32, 128, stages=5, slabs=4),
 ]
+
+
+_MAINLOOPS = {
+    "direct": "DirectMainloop<tile>",
+    "promoted": "PromotedMainloop<tile>",
+    "scaled": "ScaledMainloop<tile, ScaleReaders<tile, {stages}>>",
+    "scaled_by_copy": "ScaledMainloop<tile, ScaleCopier<tile, {stages}>>",
+    "decoded": "DecodedMainloop<tile, {stages}>",
+}
 
 
 @dataclass(frozen=True)
@@ -109,8 +137,7 @@ class GemmKernel:
         x_type, w_type, inputs = self._types_and_inputs()
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
         flags = f"{shape.swapped}, {self.w_transposed}".lower()
-        stages = f", {shape.stages}" if self.mainloop in ("scaled", "decoded") else ""
-        mainloop = f"{self.mainloop.title()}Mainloop<tile{stages}>"
+        mainloop = _MAINLOOPS[self.mainloop].format(stages=shape.stages)
         return f"""
 namespace {self.name} {{
 using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
@@ -124,7 +151,7 @@ const bool added = add_gemm<GemmLaunch<gemm>>("{self.name}");
 def dense_shapes(x_type: str, promoted: bool, w_transposed: bool) -> list[Shape]:
     if w_transposed:
         return _TRANSPOSED
-    return _COMMON if promoted or x_type == "int8" else _DIRECT
+    return _PROMOTED if promoted else _INT8 if x_type == "int8" else _DIRECT
 
 
 def _gemm_sources() -> dict[str, list[GemmKernel]]:
@@ -135,9 +162,10 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
 
     files = {
         "e4m3_direct": kernels("e4m3", "e4m3", "direct", _DIRECT),
-        "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", _COMMON),
+        "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", _PROMOTED),
         "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", _SCALED),
-        "int8": kernels("int8", "int8", "direct", _COMMON),
+        "e4m3_scaled_by_copy": kernels("e4m3", "e4m3", "scaled_by_copy", _SCALED_BY_COPY),
+        "int8": kernels("int8", "int8", "direct", _INT8),
     }
     for half in ("fp16", "bf16"):
         files[half] = kernels(half, half, "direct", _DIRECT) + kernels(
@@ -187,10 +215,10 @@ def _warp_kernels_source() -> str:
         (
             f"skinny<DType::{short}, {pieces}, {tokens}>",
             f"skinny_{name}_{tokens}x{16 * pieces}",
-            f"32 * skinny_warps, skinny_warps * skinny_ring_bytes({pieces}, {tokens})",
+            f"32 * skinny_warps({pieces}, {tokens}), skinny_block_bytes({pieces}, {tokens})",
         )
         for short, name in (("fp16", "float16"), ("bf16", "bfloat16"))
-        for pieces in (2, 4)
+        for pieces in (1, 2, 3, 4, 6)
         for tokens in (8, 16)
     ]
     return _plain_kernels_source(["gemv.cuh", "skinny.cuh"], added)

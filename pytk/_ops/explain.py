@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pytk._C as _C
@@ -24,6 +24,7 @@ class Explanation:
     grid: int | None = None
     threads: int | None = None
     shared_memory: int | None = None  # bytes for each block
+    rest: "Explanation | None" = None  # a second launch, which takes what would be a short last wave
 
     def __str__(self) -> str:
         rows = {"path": self.path}
@@ -36,6 +37,8 @@ class Explanation:
             }
         if self.shared_memory:
             rows["shared memory"] = f"{self.shared_memory} bytes"
+        if self.rest:
+            rows["then"] = f"{self.rest.path}: {self.rest.kernel}, {self.rest.grid} blocks"
         rows["copies"] = "; ".join(f"{name} is copied: {why}" for name, why in self.copies.items()) or "none"
         return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
 
@@ -55,6 +58,19 @@ def _as_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     if fn is nvfp4_gemv:
         return GemmCall(*gemv_call(**bound.arguments))
     return GemmCall(**bound.arguments, function=FP8_GEMM if fn is fp8_gemm else GEMM)
+
+
+def _describe(config: "_C._Config", path: str) -> Explanation:
+    return Explanation(
+        path=path,
+        kernel=config.kernel,
+        tile=config.tile,
+        cluster=config.cluster,
+        stages=config.stages,
+        grid=config.blocks,
+        threads=config.threads,
+        shared_memory=config.shared_bytes,
+    )
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -79,15 +95,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             threads=threads,
             shared_memory=shared_bytes or None,
         )
-    config = checked.configs()[0]
-    return Explanation(
-        path=path,
-        copies=dict(checked.copies()),
-        kernel=config.kernel,
-        tile=config.tile,
-        cluster=config.cluster,
-        stages=config.stages,
-        grid=config.blocks,
-        threads=config.threads,
-        shared_memory=config.shared_bytes,
-    )
+    launches = checked.ways()[0]
+    row, col = launches.cut
+    rest = launches.rest and _describe(launches.rest, f"rows from {row}" if row else f"columns from {col}")
+    return replace(_describe(launches.first, path), copies=dict(checked.copies()), rest=rest)

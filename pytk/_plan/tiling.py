@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pytk._build.catalog import Shape, dense_shapes
 
 _SLAB_BYTES, _SLOT_BYTES, _SHARED_BYTES = 128, 2048, 227 * 1024
+_WGMMA_SHAPES = "wgmma needs one side of 64, 128 or 192, and the other a multiple of 16 up to 256"
 _STAGES = range(2, 17)
 # For sums, by the number of consumer warpgroups.
 _REGISTERS = {1: 192, 2: 192, 3: 96}
@@ -30,17 +31,17 @@ def _shared_bytes(shape: Shape) -> int:
     warps = rows // 16
     stages = shape.stages * shape.slabs * (rows + cols) * _SLAB_BYTES
     split_sums = max(-(-warps // split) * (split - 1) for split in range(2, 9)) * 16 * cols * 4
-    overhead = 5 * 1024 if rows * cols < 128 * 64 else 1024
+    overhead = 5 * 1024 if rows * cols <= 64 * 64 else 1024
     return max(stages, split_sums) + warps * shape.slots * _SLOT_BYTES + overhead
 
 
 def _fault(shape: Shape, needs: Needs) -> str | None:
     rows, cols = _rows_and_cols(shape)
-    if rows not in (64, 128, 192) or cols % 16 or cols > 256:
-        return "wgmma needs one side of 64, 128 or 192, and the other a multiple of 16 up to 256"
+    if rows not in (64, 128, 192) or cols % (8 if shape.swapped else 16) or cols > 256:
+        return _WGMMA_SHAPES
     if needs.gated and not shape.swapped and cols % 32:
         return "a gated tile's N must be a multiple of 32"
-    registers = cols // 2 + needs.promoted * shape.slabs * cols // (4 if cols > 192 else 2)
+    registers = cols // 2 + needs.promoted * shape.slabs * cols // (4 if cols > 200 else 2)
     if registers > _REGISTERS[rows // 64]:
         hint = "; promotion takes some, which fast_accum=True would free" if needs.promoted else ""
         return f"its sums need {registers} registers a thread, and {_REGISTERS[rows // 64]} are free{hint}"
@@ -86,6 +87,8 @@ def for_tile(needs: Needs, tile_m: int, tile_n: int, tile_k: int | None, stages:
     ]
     if built_in and stages in (None, built_in[0].stages):
         return built_in[0]
+    if tile_m % 16 or tile_n % 16:
+        raise ValueError(_WGMMA_SHAPES)
     upright = Shape(tile_m, tile_n, stages=8, slabs=(tile_k or slab_k) // slab_k)
     options = [_fitted(shape, stages, needs) for shape in (upright, replace(upright, swapped=True))]
     faults = [_fault(option, needs) for option in options]

@@ -16,17 +16,18 @@ FAULTS = {
     "none": ("gemm.cuh", "#pragma once", "#pragma once"),
     "the last column is dropped": ("epilogue/chunk.cuh", "n - at.col)", "n - at.col - 1)"),
     "a row past the edge is stored": ("epilogue/chunk.cuh", "end_row - at.row)", "end_row - at.row + 1)"),
-    "a short tile's second half is misplaced": ("inputs/source.cuh", "? input.edge_box_rows :", "? 0 :"),
+    "a short tile's shares are misplaced": ("inputs/source.cuh", "? input.edge_box_rows :", "? 0 :"),
     "a row takes its neighbour's scale": (
         "epilogue/scaling.cuh",
         "first_row, 8, rows.limit",
         "first_row, 7, rows.limit",
     ),
     "a slab takes the last one's scales": (
-        "mainloop/scaled.cuh",
+        "mainloop/scale_readers.cuh",
         "groups - 1) * k_stride",
         "groups - 2) * k_stride",
     ),
+    "w's scales are not fetched again": ("mainloop/scale_copier.cuh", "turn == 31", "turn == 32"),
 }
 
 
@@ -37,7 +38,8 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     assert planted.read_text().count(right) == 1
     planted.write_text(planted.read_text().replace(right, wrong))
     kernels = [
-        catalog.GemmKernel("e4m3", "e4m3", mainloop, catalog.T128x64) for mainloop in ("promoted", "scaled")
+        catalog.GemmKernel("e4m3", "e4m3", mainloop, catalog.T128x64)
+        for mainloop in ("promoted", "scaled", "scaled_by_copy")
     ]
     (tmp_path / "unit.cu").write_text(catalog.gemm_source(kernels))
     nvcc, unit = find_nvcc(), tmp_path / "unit.so"

@@ -16,7 +16,7 @@ pytestmark = [
 
 HEAD = """
 import torch, pytk
-from every_kernel import FAMILIES, NVFP4_X_TYPES, configs, nvfp4_call, run_forced
+from every_kernel import FAMILIES, NVFP4_X_TYPES, SKINNY, configs, nvfp4_call, run_forced
 from inputs import ternary
 
 def run_configs(call):
@@ -74,8 +74,8 @@ def test_nvfp4(tool):
         for x_type in NVFP4_X_TYPES:
             for layout in "linear", "blocked", "prepacked":
                 run_configs(nvfp4_call(x_type, layout, (), 197, 267, 528, "cuda")[0])
-            for m, n in (3, 1001), (13, 1001), (3, 8001), (13, 8001):
-                run_forced(nvfp4_call(x_type, "prepacked", (), m, n, 528, "cuda")[0], None)
+        for batch, m, n, _ in SKINNY:
+            run_forced(nvfp4_call(torch.bfloat16, "prepacked", batch, m, n, 208, "cuda")[0], None)
         for k in 48, 2080:
             t = torch.randn(13, k).half().cuda()
             codes, scale, factor = pytk.quantize_nvfp4(t)

@@ -2,11 +2,12 @@
 
 import collections
 import itertools
+import math
 import random
 
 import pytest
 import torch
-from every_kernel import FAMILIES, NVFP4_X_TYPES, nvfp4_call
+from every_kernel import FAMILIES, NVFP4_X_TYPES, SKINNY, nvfp4_call
 from inputs import E4M3
 
 import pytk
@@ -39,7 +40,7 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
         ranges, tasks_of_block = collections.defaultdict(list), collections.Counter()
         for block, batch, row, col, k_begin, k_iters in call.tasks(config):
             tasks_of_block[block] += 1
-            # A multicast pair may hang one tile over the edge.
+            # A multicast cluster may hang over the edge.
             assert row < rows + config.cluster[0] - 1 and col < cols + config.cluster[1] - 1
             if row < rows and col < cols:
                 ranges[batch, row, col] += range(k_begin, k_begin + k_iters)
@@ -47,9 +48,33 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
         assert all(sorted(found) == list(range(steps)) for found in ranges.values())
         assert len(tasks_of_block) == config.blocks <= (limit or 2 * sms)
         # Blocks of a cluster wait for each other, so they must take equally many tasks.
-        size = max(config.cluster)
+        size = math.prod(config.cluster)
         assert all(count == tasks_of_block[block // size * size] for block, count in tasks_of_block.items())
         assert config.cluster[2] == 1 or set(tasks_of_block.values()) == {1}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_cut_leaves_whole_waves_and_covers_the_output(seed):
+    rng = random.Random(seed)
+    family, found = rng.choice(FAMILIES), 0
+    for _ in range(30):
+        m, n = rng.randint(200, 9000), rng.randint(200, 9000)
+        for way in checked(family, m, n, 8192, batch_invariant=seed % 2 == 1).ways():
+            if not way.rest:
+                assert way.first.sizes == (m, n)
+                continue
+            (row, col), found = way.cut, found + 1
+            assert 0 in (row, col) and (row + col) % (128 if family.variant == "block" else 16) == 0
+            assert (way.first.sizes, way.rest.sizes) == ((row or m, col or n), (m - row, n - col))
+            assert min(*way.first.sizes, *way.rest.sizes) > 0
+            assert way.rest.cluster[2] == 1 or seed % 2 == 0 or family.x_type == torch.int8
+    assert found
+
+
+def test_explain_names_the_second_launch():
+    plan = pytk.explain(pytk.fp8_gemm, meta(132 * 128 + 8, 16384), meta(256, 16384))
+    assert plan.rest.path.startswith("rows from") and plan.rest.kernel in str(plan)
+    assert pytk.explain(pytk.fp8_gemm, meta(132 * 128 + 8, 16384), meta(256, 16384), max_sms=132).rest is None
 
 
 def test_the_families_reach_every_built_in_gemm():
@@ -58,6 +83,15 @@ def test_the_families_reach_every_built_in_gemm():
         call = nvfp4_call(x_type, layout, (), 403, 651, 1104, "cpu")[0]
         reached |= {config.kernel for config in _C._CheckedGemm(call).configs()}
     assert reached == {name for name in _C._kernel_names() if name.startswith("gemm")}
+
+
+def test_the_skinny_cases_reach_every_skinny_kernel():
+    reached = set()
+    for (batch, m, n, _), x_type in itertools.product(SKINNY, NVFP4_X_TYPES[:2]):
+        reached.add(
+            _C._CheckedGemm(nvfp4_call(x_type, "prepacked", batch, m, n, 16, "cpu")[0]).warp_plan()[0]
+        )
+    assert reached == {name for name in _C._kernel_names() if name.startswith("skinny")}
 
 
 def test_large_problems_get_large_tiles_and_the_whole_card():
