@@ -58,7 +58,7 @@ struct gemm_template {
   // Large accumulators need registers that only a whole producer warpgroup can give up. The overlap driver
   // moves them; the tiles that ThunderKittens' driver runs are small enough to do without.
   static constexpr bool borrows_registers =
-      Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers > 96) || Inputs::helper_warps;
+      Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers >= 96) || Inputs::helper_warps;
   static constexpr int PRODUCER_REGISTERS = !borrows_registers       ? 0
                                             : Inputs::helper_warps   ? 96
                                             : Mainloop::helper_warps ? 56

@@ -8,6 +8,7 @@ For each shape it prints the planner's choice, the fastest candidate and the rat
 import argparse
 import copy
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -78,14 +79,27 @@ def calls_for(kind: str, m: int, n: int, k: int, groups: int = 0) -> list[GemmCa
     ]
 
 
+def likeliest(configs: list["_C._Config"], most: int) -> list["_C._Config"]:
+    """Of those that differ only in the size of their cluster, two stand for the rest."""
+    seen: Counter[tuple[str, bool, bool]] = Counter()
+    picked = []
+    for config in configs:
+        m, n, k = config.cluster
+        kind = config.kernel, m * n > 2, k > 1
+        seen[kind] += 1
+        if seen[kind] <= 2 and config.microseconds < 1.4 * configs[0].microseconds:
+            picked.append(config)
+    return picked[:most]
+
+
 def time_candidates(calls: Sequence[GemmCall], most: int) -> dict[str, float]:
     """Microseconds for the `most` best-predicted configs, in the planner's order."""
-    configs = _C._CheckedGemm(calls[0]).configs()[:most]
+    checked = _C._CheckedGemm(calls[0])
+    configs, chosen = likeliest(checked.configs(), most), checked.ways()[0]
+    ways: dict[str, _C._Config | _C._Launches] = {f"cut at {chosen.cut}": chosen} if chosen.rest else {}
+    ways |= {"{} {}x{}x{}".format(config.kernel, *config.cluster): config for config in configs}
     contestants = {
-        "{} {}x{}x{}".format(config.kernel, *config.cluster): rotated(
-            _C._launch_gemm, [(call, config) for call in calls]
-        )
-        for config in configs
+        name: rotated(_C._launch_gemm, [(call, way) for call in calls]) for name, way in ways.items()
     }
     expected = configs[0].microseconds
     return timer.race(contestants, 2 * expected, rounds=1, rest=0.002 if expected < 30 else 0.008)
@@ -99,7 +113,7 @@ def main() -> None:
     parser.add_argument(
         "shapes", nargs="+", help="M,N,K, or M,N,K,G for G uneven groups of M rows on average"
     )
-    parser.add_argument("--most", type=int, default=24, help="candidates to time for each shape")
+    parser.add_argument("--most", type=int, default=44, help="candidates to time for each shape")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     results = {}

@@ -9,39 +9,42 @@
 namespace pytk {
 namespace {
 
-// Fitted on an H100 and an H200 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000, by
+// Fitted on an H100 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000, by
 // tools/fit_cost_model.py. The fit aims at the right ranking, so a constant alone is no measurement. Times
 // are in cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
-constexpr double start_us = 1.21;
-constexpr double pair_us = 0.482;
-constexpr double per_sharer_us = 0.1;
-constexpr double lockstep = 0.003;
-constexpr double early_start_us = 0.683;
-constexpr double crowding = 0.144;
-constexpr double per_read_row = 1.09;
-constexpr double per_loaded_row = 1.7;
-constexpr double per_fetched_row = 0.6;
-constexpr double per_stage = 108;
-constexpr double per_promoted_col = 0.887;
-constexpr double per_scaled_col = 0.918;
-constexpr double per_copied_col = 0.6;
-constexpr double per_swapped_scaled_col = 2.63;
-constexpr double per_decoded_row = 2.98;
-constexpr double per_decoded_col = 7.32;
-constexpr double decoding_latency = 196;
-constexpr double load_latency = 444;
-constexpr double per_tile = 2070;
-constexpr double per_output = 0.148;
-constexpr double per_swapped_output = 0.0268;
-constexpr double per_split = 763;
-constexpr double per_split_col = 5;
-constexpr double exposed_finish = 1.02;
-constexpr double l2_megabytes_per_us = 14.2;
-constexpr double memory_efficiency = 1.24;
-constexpr double rereading = 1.07;
-constexpr double exposed_output = 0.67;
-constexpr double throttling = 0.0627;
-constexpr double cycles_per_us = 1950;
+constexpr double start_us = 1.49;
+constexpr double pair_us = 0.381;
+constexpr double per_sharer_us = 0.149;
+constexpr double lockstep = 0.0118;
+constexpr double early_start_us = 0.668;
+constexpr double crowding = 0.0822;
+constexpr double pair_crowding = 0.198;
+constexpr double sitting_out = 0.788;
+constexpr double per_read_row = 1.17;
+constexpr double per_loaded_row = 0.493;
+constexpr double per_fetched_row = 2.46;
+constexpr double per_stage = 188;
+constexpr double per_promoted_col = 0.428;
+constexpr double per_scaled_col = 1.86;
+constexpr double per_copied_col = 1.25;
+constexpr double per_swapped_scaled_col = 3.17;
+constexpr double per_decoded_row = 4.38;
+constexpr double per_decoded_col = 10.5;
+constexpr double decoding_latency = 211;
+constexpr double load_latency = 1310;
+constexpr double per_tile = 1910;
+constexpr double per_output = 0.204;
+constexpr double per_swapped_output = 0.0487;
+constexpr double per_split = 987;
+constexpr double per_split_col = 5.22;
+constexpr double exposed_finish = 0.786;
+constexpr double l2_megabytes_per_us = 44.5;
+constexpr double memory_efficiency = 1.03;
+constexpr double unevenness = 0.198;
+constexpr double rereading = 0.538;
+constexpr double exposed_output = 0.179;
+constexpr double throttling = 0.193;
+constexpr double cycles_per_us = 2570;
 
 // Planning takes hundreds of these, so their powers are ones that need no pow.
 template <class... Times>
@@ -62,7 +65,7 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const ClusterShape& cluster = config.cluster;
   const double rows = traits.swapped ? traits.tile_n : traits.tile_m,
                cols = traits.swapped ? traits.tile_m : traits.tile_n;
-  const double x_rows = (cluster.n > 1 ? traits.tile_m : std::min(work.m, traits.tile_m)) * work.x_density(),
+  const double x_rows = std::min(work.m, traits.tile_m) * work.x_density(),
                w_rows = std::min(work.n, traits.tile_n) * work.w_density();
   const double stage_slabs = traits.tile_k * size_of(traits.x_type) / slab_bytes;
   const double slabs = ceil_div(work.k_iters(traits), cluster.k) * stage_slabs;
@@ -71,15 +74,22 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const double turns =
       work.groups > 1 ? std::max(1., patches / config.clusters + 0.5) : std::ceil(patches / config.clusters);
   const bool shares_sms = std::min<double>(config.clusters, patches) > machine.resident[1][cluster.size()];
-  // Blocks of large clusters often land on one SM if they fit, even while others are idle.
+  // Blocks of clusters often land on one SM if they fit, even while others are idle.
   const bool may_share = config.kernel->info.blocks_per_sm > 1;
-  const double neighbours = shares_sms ? 2 : may_share && cluster.size() > 2 ? 1 + crowding : 1;
+  const double neighbours =
+      shares_sms ? 2 : 1 + may_share * (cluster.size() > 2 ? crowding : (cluster.size() - 1) * pair_crowding);
 
   const bool scaled = traits.accumulation == Accumulation::scaled,
              promoted = traits.accumulation != Accumulation::direct;
   const bool decodes = traits.nvfp4 != Nvfp4Operands::none, decodes_x = traits.nvfp4 == Nvfp4Operands::both;
   const double decoding = decodes * rows * per_decoded_row + decodes_x * cols * per_decoded_col;
-  const double tensor = rows * cols / 32;
+  // A warpgroup past the end of its group sits the tile out.
+  const double patch_cols = ceil_div(work.n, traits.tile_n * cluster.n);
+  const double busy =
+      work.groups > 1 && !traits.swapped
+          ? std::min(1., (work.m + 32. * work.w_matrices()) * patch_cols / (patches * cluster.m * rows))
+          : 1;
+  const double tensor = rows * cols / 32 * (1 - std::min(1., sitting_out) * (1 - busy));
   const double multiplying = std::max(2 * cols, cols + 64);
   const double between = per_stage / stage_slabs + decodes * decoding_latency +
                          cols * (promoted * per_promoted_col +
@@ -105,11 +115,12 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   const auto with_rereads = [](double bytes, double readers) {
     return bytes * (1 + rereading * (1 - 1 / readers));
   };
-  const double patch_cols = ceil_div(work.n, traits.tile_n * cluster.n);
   const double input_bytes = with_rereads(work.x_bytes(), patch_cols) +
                              with_rereads(work.w_bytes(), patches / patch_cols / work.w_matrices());
-  const double memory_us =
-      (input_bytes + exposed_output * work.out_total_bytes()) / (machine.bytes_per_us * memory_efficiency);
+  // SMs that are left with more tiles than the rest cannot keep the memory busy alone.
+  const double excess = turns * (1 + shares_sms) * std::min(config.blocks(), machine.sms) / tiles - 1;
+  const double memory_us = (input_bytes + exposed_output * work.out_total_bytes()) *
+                           (1 + unevenness * excess) / (machine.bytes_per_us * memory_efficiency);
   // The share of its clusters that find room while a call like it still runs.
   const double room = machine.resident[config.kernel->info.blocks_per_sm][cluster.size()];
   const double starts_early = std::clamp(room / config.clusters - 1, 0., 1.);

@@ -11,8 +11,8 @@ namespace {
 constexpr double least_launch_us = 3;
 // Planning the rest is slow, so it is done only for the likeliest cuts of the best configs.
 constexpr size_t configs_to_cut = 16, cuts_to_plan = 4;
-// The cost model's error would decide a closer contest.
-constexpr double wanted_gain = 1.01;
+// Timed cuts took about this much longer than the predictions for their parts.
+constexpr double cut_penalty_us = 2.5, cut_penalty = 1.015;
 
 // Cuts keep rows on 16 bytes, and spare blocks of scales and NVFP4's atoms.
 int cut_step(const Workload& work) {
@@ -72,6 +72,10 @@ void keep_rows_of_w(GemmLayout& layout, int first, const Workload& part) {
 
 }  // namespace
 
+double Launches::microseconds() const {
+  return rest ? (first.microseconds + rest->microseconds) * cut_penalty + cut_penalty_us : first.microseconds;
+}
+
 Workload Launches::whole() const {
   Workload work = rest ? rest->work : first.work;
   work.m += cut.row, work.n += cut.col;
@@ -89,15 +93,14 @@ std::vector<Launches> ways_to_launch(const Workload& work, const Machine& machin
   for (const Config& config : std::span(configs).first(std::min(configs.size(), configs_to_cut))) {
     for (bool along_m : {true, false}) {
       const auto cut = cut_after_whole_waves(config, along_m, machine);
-      if (cut && cut->microseconds() * wanted_gain < single.microseconds()) ways.push_back(*cut);
+      if (cut && cut->microseconds() < single.microseconds()) ways.push_back(*cut);
     }
   }
   std::ranges::stable_sort(ways, {}, &Launches::microseconds);
   ways.resize(std::min(ways.size(), cuts_to_plan));
   for (Launches& way : ways) way.rest = candidates(way.rest->work, machine, kernels).front();
   ways.push_back(single);
-  std::ranges::stable_sort(
-      ways, {}, [](const Launches& way) { return way.microseconds() * (way.rest ? wanted_gain : 1); });
+  std::ranges::stable_sort(ways, {}, &Launches::microseconds);
   return ways;
 }
 

@@ -17,7 +17,7 @@ struct Launches {
   std::optional<Config> rest;
   Origin cut;  // of the rest
 
-  double microseconds() const { return first.microseconds + (rest ? rest->microseconds : 0); }
+  double microseconds() const;
   Workload whole() const;
 };
 

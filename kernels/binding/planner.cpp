@@ -11,8 +11,8 @@ namespace {
 // 16 values take nine bytes in place of 32.
 constexpr double nvfp4_density = 9. / 32;
 
-constexpr ClusterShape multicast_grids[] = {{2, 1}, {1, 2}, {3, 1}, {1, 3}, {4, 1}, {1, 4},
-                                            {2, 2}, {5, 1}, {3, 2}, {2, 3}, {4, 2}, {2, 4}};
+// Other grids were the fastest for almost no shape.
+constexpr ClusterShape multicast_grids[] = {{2, 1}, {1, 2}, {3, 1}, {1, 3}, {4, 1}, {1, 4}, {4, 2}, {2, 4}};
 
 // Sizes stop this far short of 2^31, so that a patch over the edge overflows nothing.
 constexpr int max_patch = 1024;

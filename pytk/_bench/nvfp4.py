@@ -48,12 +48,15 @@ def _bf16_calls(x: torch.Tensor, w: torch.Tensor) -> Calls:
 
 def _humming_call(x: torch.Tensor, w: Operand) -> Callable[[], torch.Tensor]:
     config = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-    layer = peers.humming().HummingLayer(len(w.codes), x.shape[1], config, torch_dtype=x.dtype).cuda()
+    layer = peers.humming().layer.HummingLayer(len(w.codes), x.shape[1], config, torch_dtype=x.dtype).cuda()
     layer.load_from_tensors(
         {"weight": w.codes.view(torch.int32), "weight_scale": w.scale, "weight_scale_2": w.global_scale[None]}
     )
     layer.transform()
-    return partial(layer, x, x.new_empty(len(x), len(w.codes)))
+    # Humming's own choice for this M. Left to itself, it would first compile its choices for every other M.
+    choices = peers.humming().tune.get_heuristics_config(layer.humming_config)
+    chosen = [choice for choice in choices if choice[0] < len(x) <= choice[1]]
+    return partial(layer, x, x.new_empty(len(x), len(w.codes)), tuning_config=chosen)
 
 
 def _contest(contestants: dict[str, Calls], x: torch.Tensor, weights: Sequence[Operand]) -> Contest:

@@ -22,9 +22,9 @@ def deep_gemm() -> Any:
 
 @functools.cache
 def humming() -> Any:
-    """Humming's layer module, or None."""
+    """Humming with its layer and tune modules, or None."""
     try:
-        return importlib.import_module("humming.layer")
+        return __import__("humming", fromlist=["layer", "tune"])
     except ImportError:
         print(
             "Humming is not installed, so bf16 competes in its place: pip install '.[peers]'", file=sys.stderr

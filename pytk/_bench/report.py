@@ -9,6 +9,7 @@ from pytk._bench.contest import OURS, Row, Suite, geometric_mean
 
 Results = list[tuple[Suite, list[Row]]]
 _JSON_VERSION = 1
+_TICKS = (0.25, 0.5, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 5, 10)
 _WIN, _LOSS = "#2a7f62", "#c0504d"
 
 
@@ -43,14 +44,25 @@ def write_json(path: Path, machine: dict[str, str], results: Results) -> None:
     path.write_text(json.dumps({"version": _JSON_VERSION, **machine, "suites": suites}, indent=1))
 
 
-def _draw_ratios(axes: Any, suite: Suite, rows: list[Row]) -> None:
-    ratios = [row.ratio for row in rows]
-    bars = axes.barh(range(len(rows)), ratios, color=[_WIN if ratio >= 1 else _LOSS for ratio in ratios])
-    axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
-    axes.set_yticks(range(len(rows)), [_label(row) for row in rows], fontsize=7)
+def _draw_ratios(axes: Any, results: Results) -> None:
+    """A line for each suite: a dot for each shape, and a bar at the geometric mean."""
+    for line, (_, rows) in enumerate(results):
+        ratios, mean = [row.ratio for row in rows], geometric_mean(rows)
+        colours = [_WIN if ratio >= 1 else _LOSS for ratio in ratios]
+        axes.scatter(ratios, [line] * len(rows), s=14, c=colours, alpha=0.65, linewidths=0)
+        axes.scatter(mean, line, s=90, c="black", marker="|")
+        axes.text(1.01, line, f"{mean:.2f}", va="center", fontsize=8, transform=axes.get_yaxis_transform())
+    axes.set_xscale("log")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, 1.15 * max(*ratios, 1)), ylim=(max(len(rows), 4) - 0.4, -0.6))
-    axes.set_title(f"{suite.name}: {geometric_mean(rows):.2f}", fontsize=10)
+    ticks = [tick for tick in _TICKS if axes.get_xlim()[0] <= tick <= axes.get_xlim()[1]]
+    axes.set_xticks(ticks, map(str, ticks), fontsize=8)
+    axes.set_yticks(range(len(results)), [suite.name for suite, _ in results], fontsize=8)
+    axes.minorticks_off()
+    axes.grid(color="0.92")
+    axes.set(ylim=(len(results) - 0.3, -0.7), axisbelow=True)
+    axes.set_xlabel(
+        "The fastest peer's time over pytk's. Each dot is a shape, and red ones are losses.", fontsize=9
+    )
 
 
 def _draw_sweep(axes: Any, suite: Suite, rows: list[Row]) -> None:
@@ -67,11 +79,12 @@ def write_plot(path: Path, card: str, results: Results) -> None:
     """Needs matplotlib."""
     from matplotlib.figure import Figure
 
-    columns = min(4, len(results))
-    lines = -(-len(results) // columns)
-    figure = Figure(figsize=(max(6, 3.6 * columns), 2.3 * lines + 0.4), layout="constrained")
-    figure.suptitle(f"The peer's time over pytk's, on {card}")
-    for index, (suite, rows) in enumerate(results):
-        draw = _draw_sweep if suite.name == "sweep" else _draw_ratios
-        draw(figure.add_subplot(lines, columns, index + 1), suite, rows)
+    sweeps = [(suite, rows) for suite, rows in results if suite.name == "sweep"]
+    heights = [0.19 * len(results) + 0.9, *[2.6] * len(sweeps)]
+    figure = Figure(figsize=(8.5, sum(heights)), layout="constrained")
+    figure.suptitle(card, fontsize=10)
+    panels = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    _draw_ratios(panels[0], results)
+    for panel, sweep in zip(panels[1:], sweeps, strict=True):
+        _draw_sweep(panel, *sweep)
     figure.savefig(path, dpi=100)

@@ -24,8 +24,6 @@ T128x240 = Shape(128, 240, stages=4)
 T128x224 = Shape(128, 224, stages=4)
 T128x192 = Shape(128, 192, stages=5, slots=1)
 T128x176 = Shape(128, 176, stages=5)
-T128x160 = Shape(128, 160, stages=5)
-T128x144 = Shape(128, 144, stages=6, slots=1)
 T128x128 = Shape(128, 128, stages=6)
 T128x96 = Shape(128, 96, stages=7, slots=1)
 T192x192 = Shape(192, 192, stages=4, slots=1)
@@ -40,36 +38,37 @@ T64x64_TWICE = Shape(64, 64, stages=3, slabs=2, slots=1, blocks_per_sm=2)
 T64x32_TWICE = Shape(64, 32, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 
 _swapped = partial(Shape, swapped=True)
-S32x128 = _swapped(32, 128, stages=5, slabs=2, slots=1)
+S224x128 = _swapped(224, 128, stages=4)
+S152x192 = _swapped(152, 192, stages=4)
 S32x64_TWICE = _swapped(32, 64, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 S16x64 = _swapped(16, 64, stages=5, slabs=4, slots=1)
 S16x64_TWICE = _swapped(16, 64, stages=5, slabs=2, slots=1, blocks_per_sm=2)
 # M is a count of tokens and may be anything, so heights come in steps of 24.
 _ANY_M = [
-    _swapped(224, 128, stages=4),
+    S224x128,
     _swapped(200, 128, stages=5, slots=1),
     _swapped(176, 128, stages=5),
     _swapped(152, 128, stages=5),
     _swapped(104, 128, stages=6),
-    _swapped(80, 128, stages=7),
     _swapped(56, 128, stages=8),
     _swapped(104, 64, stages=5, slabs=2),
     _swapped(80, 64, stages=5, slabs=2),
-    _swapped(152, 192, stages=4),
 ]
 
-_SMALL = [T128x64, T64x128, T64x96, T64x64, T64x64_TWICE, T64x32_TWICE]
-_SMALL += [S32x128, S32x64_TWICE, S16x64, S16x64_TWICE]
-_COMMON = [T128x256, T128x240, T128x224, T128x192, T128x176, T128x160, T128x144, T128x128, T128x96, *_SMALL]
-# Three warpgroups have few registers to spare, for promoting or for converting integer sums.
-_DIRECT = [*_COMMON, *_ANY_M, T192x192, T192x176]
-_PROMOTED = [*_COMMON, *_ANY_M[:-1], T192x128]
-_INT8 = [T128x256, T128x224, T128x176, T128x144, T128x128, T128x96, _ANY_M[0], *_SMALL]
+_SMALL = [T128x64, T64x96, T64x64, T64x64_TWICE, T64x32_TWICE, S32x64_TWICE, S16x64, S16x64_TWICE]
+_COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, *_SMALL]
+_FLOATS = [*_COMMON, T128x240, T128x192, *_ANY_M]
+# Three warpgroups have few registers to spare, for promoting, for scaling or for converting integer sums.
+_DIRECT = [*_FLOATS, T192x176, S152x192, T64x128]
+_PROMOTED = [*_FLOATS, T192x128]
+_INT8 = [*_COMMON, S224x128]
+_HALF = [*_DIRECT, T192x192]
 # The ring of scales takes some shared memory and some registers.
 _SCALED_WIDE = [T128x256, T128x224, replace(T128x128, slots=1), T128x64]
 _SCALED = [*_SCALED_WIDE, T128x176, _swapped(96, 128, stages=6), T64x64, T64x64_TWICE]
-_SCALED += [S32x128, S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
-_SCALED_BY_COPY = [*_SCALED_WIDE, Shape(128, 192, stages=4), T128x160, T128x96, Shape(192, 128, stages=4)]
+_SCALED += [S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
+_SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), Shape(128, 160, stages=5), T128x96]
+_SCALED_BY_COPY += [replace(T192x128, stages=4, slots=2)]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
 _FEW_SCALED = [T128x256, S32x64_TWICE]
@@ -168,9 +167,7 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
         "int8": kernels("int8", "int8", "direct", _INT8),
     }
     for half in ("fp16", "bf16"):
-        files[half] = kernels(half, half, "direct", _DIRECT) + kernels(
-            half, half, "direct", _TRANSPOSED, True
-        )
+        files[half] = kernels(half, half, "direct", _HALF) + kernels(half, half, "direct", _TRANSPOSED, True)
     files["nvfp4"] = kernels("nvfp4", "nvfp4", "decoded", _NVFP4_PAIRS)
     files["nvfp4"] += kernels("nvfp4", "prepacked", "decoded", _NVFP4_PAIRS[::2])
     for half in ("fp16", "bf16"):

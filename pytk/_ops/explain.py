@@ -97,5 +97,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         )
     launches = checked.ways()[0]
     row, col = launches.cut
-    rest = launches.rest and _describe(launches.rest, f"rows from {row}" if row else f"columns from {col}")
+    part = f"rows from {row}" if row else f"columns from {col}"
+    rest = _describe(launches.rest, part) if launches.rest else None
     return replace(_describe(launches.first, path), copies=dict(checked.copies()), rest=rest)

@@ -40,7 +40,7 @@ class _Multiply(torch.autograd.Function):
         ctx.save_for_backward(*inputs[4:])
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
             of_x = gradient @ torch.ops.pytk.layer_weight(
@@ -149,7 +149,7 @@ class Linear(torch.nn.Linear):
         super()._save_to_state_dict(destination, prefix + self._shard, keep_vars)
         destination[f"{prefix}{self._shard}format"] = torch.tensor(self._format(), device="cpu")
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         prefix, errors = prefix + self._shard, rest[-1]
         header, weight = state_dict.pop(f"{prefix}format", None), state_dict.get(f"{prefix}weight")
         try:

@@ -163,10 +163,9 @@ def scheme_named(name: object) -> Scheme:
 @torch.no_grad()
 def quantized(weight: torch.Tensor, scheme: Scheme) -> Weights:
     if weight.is_meta or weight.numel() == 0:
-        return Weights(
-            *(
-                t if t is None else t.fill_(1)
-                for t in scheme.empty(len(weight), weight.shape[1], weight.device)
-            )
-        )
+        weights = scheme.empty(len(weight), weight.shape[1], weight.device)
+        for tensor in weights:
+            if tensor is not None:
+                tensor.fill_(1)
+        return weights
     return scheme.quantize(weight.detach())

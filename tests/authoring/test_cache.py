@@ -49,7 +49,7 @@ class Project:
         return self.entry(file).description[0]
 
     def compilations(self):
-        return self.calls.read_text().count("unit.cu")
+        return self.calls.read_text().count(" -cubin ")
 
     def start(self):
         command = [sys.executable, "-c", LOAD, self.file]

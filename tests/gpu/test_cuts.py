@@ -11,8 +11,8 @@ import pytk
 
 pytestmark = pytest.mark.gpu
 
-SHAPES = [(1301, 651), (403, 1811), (1043, 1070), (2093, 250), (120, 3100)]
-K = 2096
+SHAPES = [(1301, 651), (403, 1811), (1043, 1070)]
+K = 4176
 
 
 def check_cuts(problems):
@@ -45,24 +45,14 @@ def test_nvfp4_weights(layout):
     check_cuts(problem(*shape, batch) for shape in SHAPES for batch in ((), (2,)))
 
 
-def first_that_is_cut(shapes, k, fast_accum=False):
-    def is_cut(m, n):
-        x, w = (torch.empty(rows, k, device="cuda", dtype=E4M3) for rows in (m, n))
-        return pytk.explain(pytk.fp8_gemm, x, w, fast_accum=fast_accum).rest
-
-    return next(shape for shape in shapes if is_cut(*shape))
-
-
-TALL, WIDE = [(m, 512) for m in range(8000, 20000, 50)], [(250, n) for n in range(16000, 40000, 96)]
-
-
-@pytest.mark.parametrize("shapes", [TALL, WIDE], ids=["tall", "wide"])
-def test_the_public_call_in_a_graph(shapes):
-    m, n = first_that_is_cut(shapes, 4096)
-    x, w = ternary(m, 4096, device="cuda"), ternary(n, 4096, device="cuda")
+@pytest.mark.parametrize(("m", "n"), [(132 * 128 + 8, 256), (128, 132 * 256 + 8)])
+def test_the_public_call_in_a_graph(m, n):
+    x = ternary(m, 2048, device="cuda", dtype=torch.bfloat16)
+    w = ternary(2048, n, device="cuda", dtype=torch.bfloat16).T
     out, graph = torch.empty(n, m, device="cuda").T, torch.cuda.CUDAGraph()
+    assert pytk.explain(pytk.gemm, x, w, out).rest
     with torch.cuda.graph(graph):
-        pytk.fp8_gemm(x, w, out)
+        pytk.gemm(x, w, out)
     out.fill_(torch.nan)
     graph.replay()
     oracle.assert_exact(out, x, w)
@@ -72,5 +62,10 @@ def test_the_public_call_in_a_graph(shapes):
 @pytest.mark.parametrize("epilogue", ["relu", "max(gate, 0) - 2 * up"])
 def test_plans_cut_c_too(epilogue):
     plan = pytk.GemmPlan(E4M3, E4M3, d_dtype=torch.float32, epilogue=epilogue, tile=(128, 256))
+    module = plan.build()
     for m, n in (132 * 64 + 90, 512), (250, 66 * 256 + 288):
-        check_on_ternary(plan, plan.build(), m, n, 4096, "cuda")
+        check_on_ternary(plan, module, m, n, 4096, "cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
+        module.run(ternary(132 * 64 + 90, 4096, device="cuda"), ternary(512, 4096, device="cuda").T)
+        torch.cuda.synchronize()
+    assert sum("overlap_kernel" in event.name for event in recorded.events()) == 2

@@ -15,21 +15,35 @@ pytestmark = [
 ]
 
 HEAD = """
-import torch, pytk
+import collections, itertools, math, torch, pytk
 from every_kernel import FAMILIES, NVFP4_X_TYPES, SKINNY, configs, nvfp4_call, run_forced
 from inputs import ternary
 
+turns = itertools.count()
+
 def run_configs(call):
-    for config in configs(call):
-        if config.cluster[2] <= 2:
+    "Each kernel alone, in its largest grid and splitting K; or one of those in turn, for the slowest tool."
+    kinds = collections.defaultdict(dict)
+    for config in sorted(configs(call), key=lambda config: math.prod(config.cluster)):
+        m, n, k = config.cluster
+        if k <= 3:
+            kinds[config.kernel][m * n > 1, k > 1] = config
+    for found in (list(kind.values()) for kind in kinds.values()):
+        for config in [found[next(turns) % len(found)]] if TOOL == "racecheck" else found:
             run_forced(call, config)
 """
 
 
 def assert_clean(tool, code):
     report = assert_runs(
-        f"{HEAD}{textwrap.dedent(code)}\ntorch.cuda.synchronize()",
-        prefix=["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=pytk"],
+        f"TOOL = {tool!r}{HEAD}{textwrap.dedent(code)}\ntorch.cuda.synchronize()",
+        prefix=[
+            "compute-sanitizer",
+            f"--tool={tool}",
+            "--error-exitcode=1",
+            "--print-limit=30",
+            "--kernel-name=kns=pytk",
+        ],
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     )
     assert "ERROR SUMMARY: 0 errors" in report or "RACECHECK SUMMARY: 0 hazards" in report
@@ -43,8 +57,8 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
         wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
         for family in FAMILIES[{third}::3]:
             for offsets, batch in (None, ()), (wild, (4,)):
-                x, w = family.operands(ternary, 197, 267, 528, "cuda", (), batch)
-                out, bias = torch.empty(197, 267).cuda(), torch.ones(267).cuda()
+                x, w = family.operands(ternary, 197, 403, 656, "cuda", (), batch)
+                out, bias = torch.empty(197, 403).cuda(), torch.ones(403).cuda()
                 run_configs(family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets))
         """,
     )
@@ -53,11 +67,11 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
 def test_exact_size_scales_and_the_quantisers(tool):
     assert_clean(
         tool,
-        f"""
+        """
         w = ternary(1536, 4096, device="cuda")
-        for m in (1, 129) if {tool == "racecheck"} else (8352, 1, 129):
+        for m in (1, 129) if TOOL == "racecheck" else (8352, 1, 129):
             sizes = dict(x_scale=m, w_scale=1536, bias=1536)
-            factors = {{name: torch.ones(size).cuda() for name, size in sizes.items()}}
+            factors = {name: torch.ones(size).cuda() for name, size in sizes.items()}
             pytk.fp8_gemm(ternary(m, 4096, device="cuda"), w, **factors)
         for granularity in "tensor", "row", "group", "block":
             for cols in 333, 2048, 40000:

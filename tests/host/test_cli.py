@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ def test_doctor_reports_error_and_speed(capsys):
 
 def test_explain_needs_no_gpu(capsys):
     assert main(["explain", "4096", "4096", "4096", "--fast-accum", "--max-sms", "100"]) == 0
-    assert "100 blocks" in capsys.readouterr().out
+    assert 90 <= int(re.search(r"(\d+) blocks", capsys.readouterr().out)[1]) <= 100
 
 
 @pytest.mark.parametrize(

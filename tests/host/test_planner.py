@@ -57,9 +57,9 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
 def test_a_cut_leaves_whole_waves_and_covers_the_output(seed):
     rng = random.Random(seed)
     family, found = rng.choice(FAMILIES), 0
-    for _ in range(30):
-        m, n = rng.randint(200, 9000), rng.randint(200, 9000)
-        for way in checked(family, m, n, 8192, batch_invariant=seed % 2 == 1).ways():
+    for _ in range(100):
+        m, n = rng.randint(200, 5000), rng.randint(200, 5000)
+        for way in checked(family, m, n, 16384, batch_invariant=seed % 2 == 1).ways():
             if not way.rest:
                 assert way.first.sizes == (m, n)
                 continue
@@ -72,9 +72,10 @@ def test_a_cut_leaves_whole_waves_and_covers_the_output(seed):
 
 
 def test_explain_names_the_second_launch():
-    plan = pytk.explain(pytk.fp8_gemm, meta(132 * 128 + 8, 16384), meta(256, 16384))
+    x, w = meta(132 * 128 + 8, 2048, dtype=torch.bfloat16), meta(2048, 256, dtype=torch.bfloat16).T
+    plan = pytk.explain(pytk.gemm, x, w)
     assert plan.rest.path.startswith("rows from") and plan.rest.kernel in str(plan)
-    assert pytk.explain(pytk.fp8_gemm, meta(132 * 128 + 8, 16384), meta(256, 16384), max_sms=132).rest is None
+    assert pytk.explain(pytk.gemm, x, w, max_sms=132).rest is None
 
 
 def test_the_families_reach_every_built_in_gemm():

@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import runpy
 
@@ -65,17 +66,21 @@ def test_torchs_own_encoder_still_calls_its_layers():
     assert 0 < (after - before).norm() / before.norm() < 0.02
 
 
+def three_layers(device):
+    return torch.nn.Sequential(
+        *(torch.nn.Linear(1024, 8192, False, device, torch.bfloat16) for _ in range(3))
+    )
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_conversion_needs_under_one_layer_of_extra_memory(scheme):
-    model = torch.nn.Sequential(
-        *(torch.nn.Linear(1024, 8192, False, "cpu", torch.bfloat16) for _ in range(3))
-    )
-    layer_bytes, profiler = model[0].weight.nbytes, torch.profiler
-    activities = [profiler.ProfilerActivity.CPU]
-    with profiler.profile(activities=activities, profile_memory=True) as recorded:
-        # Made in here, so that the profiler sees them freed.
-        for layer in model:
-            layer.weight.data = layer.weight.data.clone()
+    gc.collect()
+    # The model is made in here, so that the profiler sees its weights freed.
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as recorded:
+        model = three_layers("cpu")
+        layer_bytes = model[0].weight.nbytes
         pytk.quantize_model(model, scheme, progress=False)
     events = sorted(
         (e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"),
@@ -88,9 +93,8 @@ def test_conversion_needs_under_one_layer_of_extra_memory(scheme):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_and_on_the_gpu(scheme):
-    model = torch.nn.Sequential(
-        *(torch.nn.Linear(1024, 8192, False, "cuda", torch.bfloat16) for _ in range(3))
-    )
+    gc.collect()
+    model = three_layers("cuda")
     layer_bytes, before = model[0].weight.nbytes, torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     pytk.quantize_model(model, scheme, progress=False)
