@@ -59,6 +59,7 @@ struct gemm_template {
   // moves them; the tiles that ThunderKittens' driver runs are small enough to do without.
   static constexpr bool borrows_registers =
       Tile::warps > 8 || (Tile::warps == 8 && Mainloop::registers >= 96) || Inputs::helper_warps;
+  static constexpr bool is_small = is_small_tile(Tile::tile_m, Tile::tile_n) && !borrows_registers;
   static constexpr int PRODUCER_REGISTERS = !borrows_registers       ? 0
                                             : Inputs::helper_warps   ? 96
                                             : Mainloop::helper_warps ? 56
@@ -187,7 +188,7 @@ struct gemm_template {
           Inputs::template load<false, false>(args);
         } else if (Inputs::nvfp4 != Nvfp4Operands::none || g.schedule.cluster.m == 1) {
           Inputs::template load<true, false>(args);
-        } else if (is_small_tile(Tile::tile_m, Tile::tile_n) || g.schedule.cluster.n == 1) {
+        } else if (is_small || g.schedule.cluster.n == 1) {
           Inputs::template load<false, true>(args);
         } else {
           Inputs::template load<true, true>(args);
@@ -256,7 +257,7 @@ struct gemm_template {
             g.schedule.cluster_size, stores, args.state.sums, args.scratch.split, args.finish);
       }
       if (stores) Epilogue::finish(args.globals, work, at, args.state.sums, args.scratch.epilogue);
-      if (kittens::laneid() < 2) kittens::arrive(args.finish_finished);
+      if (is_small && kittens::laneid() < 2) kittens::arrive(args.finish_finished);
     }
   };
 };

@@ -9,8 +9,7 @@ namespace pytk {
 template <class Template>
 struct GemmLaunch {
   static constexpr GemmTraits traits = Template::traits;
-  static constexpr bool is_small =
-      is_small_tile(traits.tile_m, traits.tile_n) && !Template::borrows_registers;
+  static constexpr bool is_small = Template::is_small;
   // Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled.
   static constexpr int unroll = traits.accumulation == Accumulation::direct
                                     ? 1

@@ -38,6 +38,7 @@ struct SplitReduce {
   PYTK_DEVICE static void prepare(int split, scratch_block& scratch) {
     kittens::semaphore& arrived = scratch.parts_arrived[uniform_warp_id()];
     kittens::init_semaphore(arrived, 1, 0);
+    __syncwarp();
     kittens::tma::expect_bytes(arrived, (split - 1) * sizeof(finish_block::parts[0]));
   }
 

@@ -63,7 +63,6 @@ __global__ __launch_bounds__(block_threads<T>,
       kittens::init_semaphore(shared.arrived[stage], T::PRODUCER_BARRIER_ARRIVALS, 0);
       kittens::init_semaphore(shared.finished[stage], T::stage_releases(globals), 0);
     }
-    kittens::init_semaphore(shared.finish_finished, T::CONSUMER_BARRIER_ARRIVALS, 0);
   }
   __syncthreads();
 
@@ -120,7 +119,8 @@ __global__ __launch_bounds__(block_threads<T>,
 // A second driver over the same hooks, for blocks that take many large tiles. ThunderKittens' makes the
 // consumer warpgroups meet before and after `finish` and restarts its ring for each task. Here they never
 // meet, so one's wgmma covers part of the other's epilogue. The price: the finish block lies over the stages
-// with nothing to hold the producer back, so a block may use it only in its last task.
+// with nothing to hold the producer back, so a block may use it only in its last task, and
+// must not arrive on `finish_finished`.
 template <class T, int Unroll>
 struct OverlapDriver {
   static constexpr int shared_bytes =

@@ -7,7 +7,7 @@ constexpr int CONSUMER_UNROLL_VALUE = 1;
 
 #include <kittens.cuh>
 
-// The driver's unqualified names find these two first. They mean what ThunderKittens' own do, but go through
+// The driver's unqualified names find these first. They mean what ThunderKittens' own do. Two go through
 // a shuffle. The compiler then knows that the whole warp agrees and keeps what follows in uniform registers,
 // and it cannot work the shared-memory base out afresh in every turn of the K loop.
 namespace kittens::prototype::lcf {
@@ -33,6 +33,16 @@ class shared_allocator {
  private:
   __device__ static constexpr uint32_t aligned(uint32_t bytes) { return (bytes + 1023) & ~1023u; }
   uint32_t next_;
+};
+
+// Producers and consumers reach the driver's first barrier in different places, which synccheck allows only
+// of the unaligned instruction.
+template <int Warps>
+struct group {
+  __device__ __forceinline__ static void sync(int id) {
+    if (id != 15) return kittens::group<Warps>::sync(id);
+    asm volatile("barrier.sync 15, %0;" ::"n"(32 * Warps) : "memory");
+  }
 };
 
 }  // namespace kittens::prototype::lcf

@@ -48,7 +48,11 @@ def _bf16_calls(x: torch.Tensor, w: torch.Tensor) -> Calls:
 
 def _humming_call(x: torch.Tensor, w: Operand) -> Callable[[], torch.Tensor]:
     config = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-    layer = peers.humming().layer.HummingLayer(len(w.codes), x.shape[1], config, torch_dtype=x.dtype).cuda()
+    layer = (
+        peers.humming()
+        .layer.HummingLayer(len(w.codes), x.shape[1], config, pad_n_to_multiple=128, torch_dtype=x.dtype)
+        .cuda()
+    )
     layer.load_from_tensors(
         {"weight": w.codes.view(torch.int32), "weight_scale": w.scale, "weight_scale_2": w.global_scale[None]}
     )

@@ -2,17 +2,25 @@
 exactly its size."""
 
 import os
+import re
 import shutil
 import textwrap
 
 import pytest
+from edited_kernels import code_that_loads
 from inputs import assert_runs
+
+from pytk._build.catalog import GemmKernel, Shape, T128x64
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
-    pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"]),
 ]
+every_tool = pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
+
+# In these kernels a warp writes shared memory, synchronises, and has one lane arrive on a semaphore. That
+# orders every lane's writes, but racecheck credits only that lane's. The last test shows it.
+ONE_LANE_ARRIVES = re.compile(r"gemm_(e\dm\d_e\dm\d_scaled_\d|nvfp4_)")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
@@ -35,21 +43,33 @@ def run_configs(call):
 
 
 def assert_clean(tool, code):
+    """Returns the accesses that racecheck reported in the kernels that are excused."""
     report = assert_runs(
         f"TOOL = {tool!r}{HEAD}{textwrap.dedent(code)}\ntorch.cuda.synchronize()",
         prefix=[
             "compute-sanitizer",
             f"--tool={tool}",
-            "--error-exitcode=1",
-            "--print-limit=30",
+            "--print-limit=5000",
+            "--show-backtrace=no",
             "--kernel-name=kns=pytk",
         ],
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     )
-    assert "ERROR SUMMARY: 0 errors" in report or "RACECHECK SUMMARY: 0 hazards" in report
+    print(report)
+    if tool != "racecheck":
+        assert "ERROR SUMMARY: 0 errors" in report
+        return []
+    shown, errors, warnings = map(
+        int, re.search(r"SUMMARY: (\d+) haz.*?(\d+) err.*?(\d+) warn", report).groups()
+    )
+    accesses = re.findall(r"access at (.*)", report)
+    assert shown == errors + warnings and bool(shown) == bool(accesses)
+    assert [access for access in accesses if not ONE_LANE_ARRIVES.search(access)] == []
+    return accesses
 
 
 @pytest.mark.parametrize("third", range(3))
+@every_tool
 def test_every_gemm_with_and_without_wild_offsets(tool, third):
     assert_clean(
         tool,
@@ -64,6 +84,7 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
     )
 
 
+@every_tool
 def test_exact_size_scales_and_the_quantisers(tool):
     assert_clean(
         tool,
@@ -81,6 +102,7 @@ def test_exact_size_scales_and_the_quantisers(tool):
     )
 
 
+@every_tool
 def test_nvfp4(tool):
     assert_clean(
         tool,
@@ -101,6 +123,7 @@ def test_nvfp4(tool):
 
 
 @pytest.mark.nvcc
+@every_tool
 def test_plans_and_the_transposition(tool):
     assert_clean(
         tool,
@@ -113,3 +136,27 @@ def test_plans_and_the_transposition(tool):
             pytk.gemm(x, x)
         """,
     )
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("every_lane", [False, True])
+def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
+    edits = [
+        ("hopper/drivers.cuh", "T::PRODUCER_BARRIER_ARRIVALS, 0)", "1 + 32 * T::helper_warps, 0)"),
+        ("gemm.cuh", "max(2, g.schedule", "max(32, g.schedule"),
+        ("gemm.cuh", "return lane < 2 ?", "return lane < 32 ?"),
+        ("mainloop/scale_readers.cuh", "if (elect_one()) kittens::arrive", "kittens::arrive"),
+        ("inputs/nvfp4_pair.cuh", "if (elect_one()) kittens::arrive", "kittens::arrive"),
+    ]
+    kernels = [
+        GemmKernel("e4m3", "e4m3", "scaled", T128x64),
+        GemmKernel("nvfp4", "nvfp4", "decoded", Shape(64, 128, stages=6, slabs=2, slots=1, swapped=True)),
+    ]
+    code = f"""
+        {code_that_loads(tmp_path, kernels, edits if every_lane else [])}
+        x, w = FAMILIES[2].operands(ternary, 197, 403, 2064, "cuda")
+        scaled = FAMILIES[2].call(x, w, **FAMILIES[2].scales(x, w))
+        for call in scaled, nvfp4_call(torch.uint8, "linear", (), 197, 267, 1040, "cuda")[0]:
+            run_forced(call, next(config for config in configs(call) if config.cluster == (1, 1, 1)))
+        """
+    assert bool(assert_clean("racecheck", code)) != every_lane
