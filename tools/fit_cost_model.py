@@ -24,7 +24,7 @@ COST = KERNELS / "binding/cost.cpp"
 CONSTANT = re.compile(r"^constexpr double (\w+) = ([\d.e+-]+);", re.MULTILINE)
 # A sweep times only the likeliest candidates. The rest count as this much slower than the best, so that a
 # fit gains nothing by choosing them.
-UNTIMED = 1.1
+UNTIMED = 1.05
 
 
 def build_probe(source: str) -> ctypes.CDLL:

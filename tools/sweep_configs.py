@@ -81,11 +81,11 @@ def calls_for(kind: str, m: int, n: int, k: int, groups: int = 0) -> list[GemmCa
 
 def likeliest(configs: list["_C._Config"], most: int) -> list["_C._Config"]:
     """Of those that differ only in the size of their cluster, two stand for the rest."""
-    seen: Counter[tuple[str, bool, bool]] = Counter()
+    seen: Counter[tuple[str, int, bool]] = Counter()
     picked = []
     for config in configs:
         m, n, k = config.cluster
-        kind = config.kernel, m * n > 2, k > 1
+        kind = config.kernel, min(m * n, 3), k > 1
         seen[kind] += 1
         if seen[kind] <= 2 and config.microseconds < 1.4 * configs[0].microseconds:
             picked.append(config)
