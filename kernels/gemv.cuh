@@ -31,8 +31,9 @@ PYTK_DEVICE void sum_rows(const GemvGlobals& g, int batch, int first_row, Dot& d
       rows[row].load(code, scale);
       if (Whole || row < last) code += g.a.row_stride, scale += g.a_scale.row_stride;
     }
-    // Without this, ptxas holds back the last rows' loads until the first have come.
-    if constexpr (Whole) __syncwarp();
+    // Where the registers allow, this stops ptxas holding back the last rows' loads until the first have
+    // come.
+    if constexpr (Whole && Dot::registers == gemv_registers) __syncwarp();
     typename Dot::Vector vector;
     vector.load(values + uint64_t{block} * Dot::vector_block_bytes, scale_in(value_scales, g.b_scale, block),
                 wanted == block);
@@ -60,19 +61,20 @@ PYTK_DEVICE float add_across_lanes(const Dot& dot) {
 }
 
 template <class Dot>
-__global__ __maxnreg__(gemv_registers) void gemv(const __grid_constant__ GemvGlobals g) {
+__global__ __maxnreg__(Dot::registers) void gemv(const __grid_constant__ GemvGlobals g) {
   int tile = blockIdx.x;
   const int batch = g.blocks_per_batch.split(tile), first_row = tile * gemv_rows;
   const int row = first_row + threadIdx.x;
   follow_previous_kernel();
-  const EarlyFactor scale(g.global_scale, batch, row, g.rows, threadIdx.x < gemv_rows);
   Dot dot;
   first_row + gemv_rows <= g.rows ? sum_rows<true>(g, batch, first_row, dot)
                                   : sum_rows<false>(g, batch, first_row, dot);
 
+  const EarlyFactor scale(g.global_scale, batch, row, g.rows, threadIdx.x < gemv_rows);
   __shared__ float parts[gemv_warps][gemv_rows];
   const float part = add_across_lanes(dot);
-  if (kittens::laneid() % 4 == 0) parts[kittens::warpid()][kittens::laneid() / 4] = part;
+  if (kittens::laneid() % 4 == 0 && kittens::laneid() < 4 * gemv_rows)
+    parts[kittens::warpid()][kittens::laneid() / 4] = part;
   __syncthreads();
   if (threadIdx.x >= gemv_rows || row >= g.rows) return;
 

@@ -21,9 +21,8 @@ PYTK_SHARED constexpr int skinny_ring_bytes(int pieces, int tokens) {
   return skinny_stages(pieces) * skinny_stage_bytes(pieces, tokens);
 }
 
-PYTK_SHARED constexpr int skinny_block_bytes(int pieces, int tokens) {
-  return skinny_warps(pieces, tokens) * skinny_ring_bytes(pieces, tokens);
-}
+// A block may ask for more shared memory than it uses, up to all that there is.
+inline constexpr int skinny_most_bytes = 227 * 1024;
 
 struct SkinnyGlobals {
   ByteMatrices x, codes, scales;

@@ -32,9 +32,9 @@ WarpPlan plan_gemv(const GemmLayout& layout, int sms) {
                         (!coded || layout.x_blocks.matrices.aligned(2));
   const int blocks = int(layout.batches * ceil_div<int64_t>(layout.w.rows, gemv_rows));
   const int turns = ceil_div(k_blocks, in_pairs ? 64 : 32);
-  // Four warps, or more if they would all run at once or still get two turns each.
+  // Four warps, or more if they would still all run at once.
   constexpr int warps_per_sm = 16384 / (32 * gemv_registers) * 4;
-  const int most = std::clamp(std::max(sms * warps_per_sm / blocks, turns / 2), 4, gemv_warps);
+  const int most = std::clamp(sms * warps_per_sm / blocks, 4, gemv_warps);
   const int warps = ceil_div(turns, ceil_div(turns, most));
   return {text("gemv_", coded ? "nvfp4" : torch_name(layout.x.type), in_pairs ? "_by_32" : "_by_16"), blocks,
           32 * warps};
@@ -64,12 +64,15 @@ std::optional<WarpPlan> plan_skinny(const GemmCall& call, const GemmLayout& layo
   if (blocks_of(1) < sms / 3 || blocks_of(4) > 2 * sms) return std::nullopt;
   // One block for each SM if there is a kernel for that, and otherwise two smaller ones.
   const auto fit = std::ranges::find_if(skinny_pieces, [&](int pieces) { return blocks_of(pieces) <= sms; });
-  const bool shares_sms = fit == std::end(skinny_pieces);
-  const int pieces = shares_sms ? 4 : *fit, blocks = blocks_of(pieces), tokens = layout.m > 8 ? 16 : 8;
+  const int pieces = fit == std::end(skinny_pieces) ? 4 : *fit, blocks = blocks_of(pieces);
+  const int tokens = layout.m > 8 ? 16 : 8;
   const int warps = std::clamp<int64_t>(ceil_div<int64_t>(call.prepacked->k, 2 * nvfp4_slab), 4,
-                                        shares_sms ? 4 : skinny_warps(pieces, tokens));
+                                        skinny_warps(pieces, tokens));
+  // Blocks that start early pile onto the SMs that the last kernel left idle, unless no more than their share
+  // fit. Between a model's layers, that cost a quarter of the time.
+  const int least_bytes = skinny_most_bytes / (ceil_div(blocks, sms) + 1) + 1024;
   return WarpPlan{text("skinny_", torch_name(layout.x.type), "_", tokens, "x", pieces * piece_rows), blocks,
-                  32 * warps, warps * skinny_ring_bytes(pieces, tokens)};
+                  32 * warps, std::max(least_bytes, warps * skinny_ring_bytes(pieces, tokens))};
 }
 
 SkinnyGlobals skinny_globals(const GemmLayout& layout, PrepackedShape shape, Divisor blocks_per_batch) {

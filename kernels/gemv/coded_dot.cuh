@@ -10,6 +10,8 @@ template <int Blocks>
 class CodedDot {
  public:
   static constexpr int blocks = Blocks, vector_block_bytes = nvfp4_block / 2;
+  // For two blocks, 28 warps an SM were 10% faster on an H200 than 20 with every load in flight.
+  static constexpr int registers = Blocks == 2 ? 72 : gemv_registers;
   static constexpr float factor = 0.25f;
 
   struct Vector : CodeRun<Blocks> {

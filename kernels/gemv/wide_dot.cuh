@@ -11,6 +11,7 @@ template <DType Type, int Blocks>
 class WideDot {
  public:
   static constexpr int blocks = Blocks, vector_block_bytes = nvfp4_block * 2;
+  static constexpr int registers = gemv_registers;
   static constexpr float factor = decoding_deficit;
 
   struct Vector {

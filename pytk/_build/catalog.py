@@ -212,7 +212,7 @@ def _warp_kernels_source() -> str:
         (
             f"skinny<DType::{short}, {pieces}, {tokens}>",
             f"skinny_{name}_{tokens}x{16 * pieces}",
-            f"32 * skinny_warps({pieces}, {tokens}), skinny_block_bytes({pieces}, {tokens})",
+            f"32 * skinny_warps({pieces}, {tokens}), skinny_most_bytes",
         )
         for short, name in (("fp16", "float16"), ("bf16", "bfloat16"))
         for pieces in (1, 2, 3, 4, 6)

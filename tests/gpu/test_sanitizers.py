@@ -10,7 +10,7 @@ import pytest
 from edited_kernels import code_that_loads
 from inputs import assert_runs
 
-from pytk._build.catalog import GemmKernel, Shape, T128x64
+from pytk._build.catalog import GemmKernel, Shape, T128x64, T128x256
 
 pytestmark = [
     pytest.mark.gpu,
@@ -18,9 +18,9 @@ pytestmark = [
 ]
 every_tool = pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
 
-# In these kernels a warp writes shared memory, synchronises, and has one lane arrive on a semaphore. That
-# orders every lane's writes, but racecheck credits only that lane's. The last test shows it.
-ONE_LANE_ARRIVES = re.compile(r"gemm_(e\dm\d_e\dm\d_scaled_\d|nvfp4_)")
+# In these kernels a warp reads or writes shared memory together, and then one lane arrives on a semaphore.
+# racecheck credits only that lane's accesses. The last test shows that it objects to nothing else.
+ONE_LANE_ARRIVES = re.compile(r"gemm_(e\dm\d_e\dm\d_scaled|nvfp4_)")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
@@ -142,7 +142,11 @@ def test_plans_and_the_transposition(tool):
 @pytest.mark.parametrize("every_lane", [False, True])
 def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
     edits = [
-        ("hopper/drivers.cuh", "T::PRODUCER_BARRIER_ARRIVALS, 0)", "1 + 32 * T::helper_warps, 0)"),
+        (
+            "hopper/drivers.cuh",
+            "T::PRODUCER_BARRIER_ARRIVALS, 0)",
+            "T::helper_warps > 1 ? 1 + 32 * T::helper_warps : 2, 0)",
+        ),
         ("gemm.cuh", "max(2, g.schedule", "max(32, g.schedule"),
         ("gemm.cuh", "return lane < 2 ?", "return lane < 32 ?"),
         ("mainloop/scale_readers.cuh", "if (elect_one()) kittens::arrive", "kittens::arrive"),
@@ -150,6 +154,7 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
     ]
     kernels = [
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
+        GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x256),
         GemmKernel("nvfp4", "nvfp4", "decoded", Shape(64, 128, stages=6, slabs=2, slots=1, swapped=True)),
     ]
     code = f"""
@@ -157,6 +162,9 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
         x, w = FAMILIES[2].operands(ternary, 197, 403, 2064, "cuda")
         scaled = FAMILIES[2].call(x, w, **FAMILIES[2].scales(x, w))
         for call in scaled, nvfp4_call(torch.uint8, "linear", (), 197, 267, 1040, "cuda")[0]:
-            run_forced(call, next(config for config in configs(call) if config.cluster == (1, 1, 1)))
+            for config in configs(call):
+                if config.cluster == (1, 1, 1):
+                    run_forced(call, config)
         """
-    assert bool(assert_clean("racecheck", code)) != every_lane
+    reported = {re.search(r"gemm_\w+", access)[0] for access in assert_clean("racecheck", code)}
+    assert reported == (set() if every_lane else {kernel.name for kernel in kernels})
