@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from pytk._bench.peers import rows_side_by_side
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 OUT_TYPES = [torch.float32, torch.bfloat16, torch.float16, E4M3, E5M2]
 SCALE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -43,10 +45,8 @@ def make_scale(operand, kind, dtype=torch.float32):
 
 
 def side_by_side(scale):
-    """Group scales as the copy engine takes them: column-major, with columns 16 bytes apart."""
-    *leading, rows, groups = scale.shape
-    padded = scale.new_full((*leading, groups, -(-rows // 4) * 4), math.nan)
-    return padded.mT[..., :rows, :].copy_(scale)
+    """Group scales as the copy engine takes them. Reading their padding would show."""
+    return rows_side_by_side(scale, padding=math.nan)
 
 
 def bits(tensor):

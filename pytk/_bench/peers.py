@@ -32,8 +32,8 @@ def humming() -> Any:
         return None
 
 
-def rows_side_by_side(scale: torch.Tensor) -> torch.Tensor:
+def rows_side_by_side(scale: torch.Tensor, padding: float = 0) -> torch.Tensor:
     """`[..., rows, groups]` scales as the peers want them: column-major, columns 16 bytes apart."""
     rows = scale.shape[-2]
-    padded = scale.new_zeros(*scale.shape[:-2], scale.shape[-1], -(-rows // 4) * 4)
+    padded = scale.new_full((*scale.shape[:-2], scale.shape[-1], -(-rows // 4) * 4), padding)
     return padded.mT[..., :rows, :].copy_(scale)
