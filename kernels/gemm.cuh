@@ -5,6 +5,7 @@
 // it.
 #pragma once
 
+#include "epilogue/briefing.cuh"
 #include "epilogue/split_reduce.cuh"
 #include "epilogue/tile_store.cuh"
 #include "hopper/tile.cuh"
@@ -27,6 +28,7 @@ struct gemm_layout {
   struct scratch_block {
     typename Epilogue::scratch_block epilogue;
     typename SplitReduce<Tile>::scratch_block split;
+    Briefing<typename Epilogue::scaling::factors> briefing;
     typename Mainloop::scratch_block mainloop;
     // Not [[no_unique_address]]: nvcc 13.0 then lays this block out differently on the device and the host.
     typename Inputs::scratch_block inputs;
@@ -35,6 +37,7 @@ struct gemm_layout {
   struct common_state {
     TileWork work;
     GroupCursor cursor;
+    int warp;
   };
   struct producer_state {
     typename Inputs::producer_state inputs;
@@ -44,7 +47,6 @@ struct gemm_layout {
     typename Tile::sums sums;
     typename Inputs::consumer_state inputs;
     typename Mainloop::consumer_state mainloop;
-    int warp;
     int first_row;        // of this warpgroup, in operand a
     int frees_in_block;   // the rank of the block whose stages this lane frees, or -1
     uint32_t held_stage;  // the semaphore of the stage that wgmma may still be reading, or 0
@@ -96,6 +98,7 @@ struct gemm_template {
                                      Mainloop::frees_late,
                                      Inputs::permutes_k,
                                      Mainloop::copies_scales,
+                                     Epilogue::scaling::scalars_only,
                                      Epilogue::fused};
 
   PYTK_DEVICE static bool multicasts(const GemmGlobals& g) {
@@ -111,8 +114,9 @@ struct gemm_template {
   }
 
   // Everything here overlaps the previous kernel.
-  PYTK_DEVICE static void start(const typename layout::globals& g, typename layout::scratch_block& scratch) {
-    const int warp = uniform_warp_id();
+  PYTK_DEVICE static void start(const typename layout::globals& g, typename layout::scratch_block& scratch,
+                                int warp) {
+    if (warp == NUM_CONSUMER_WARPS) scratch.briefing.prepare(Tile::threads);
     if (warp == NUM_CONSUMER_WARPS && elect_one()) {
       Inputs::prefetch_maps(g);
       if (Mainloop::copies_scales) tma::prefetch_map(g.x_groups_map);
@@ -142,21 +146,27 @@ struct gemm_template {
 
   PYTK_DEVICE static void common_setup(lcf::common_setup_args<layout> args) {
     const GemmGlobals& g = args.globals;
-    if (args.task_iter == 0) start(args.globals, args.scratch);
-    args.common.work = next_work(g, args.common.cursor, args.task_iter);
+    const int& warp = args.common.warp;
+    if (args.task_iter == 0) start(args.globals, args.scratch, args.common.warp = uniform_warp_id());
+    if (args.task_iter == 0 || (helper_warps && warp > NUM_CONSUMER_WARPS)) {
+      args.common.work = next_work(g, args.common.cursor, args.task_iter);
+    } else {
+      args.common.work = args.scratch.briefing.next;
+      if (warp < NUM_CONSUMER_WARPS) args.scratch.briefing.release();
+    }
     args.num_iters = args.common.work.k_iters;
     if (args.num_iters == 0) {
       Epilogue::drain();
       // A partner may still be signalling this block's semaphores. A split's consumers meet in `finish`, and
       // the barrier counts the producer's threads too.
       const bool has_split = g.schedule.cluster.k > 1 && args.task_iter > 0;
-      if (multicasts(g) || (has_split && uniform_warp_id() >= NUM_CONSUMER_WARPS)) cluster_meet();
+      if (multicasts(g) || (has_split && warp >= NUM_CONSUMER_WARPS)) cluster_meet();
     }
   }
 
   struct producer {
     PYTK_DEVICE static void setup(lcf::producer_setup_args<layout> args) {
-      const int helper = uniform_warp_id() - NUM_CONSUMER_WARPS - 1;
+      const int helper = args.common.warp - NUM_CONSUMER_WARPS - 1;
       if (helper < 0) return Inputs::aim(args.globals, args.common.work, args.state.inputs);
       if constexpr (Inputs::helper_warps) {
         Inputs::help_begin(args, helper);
@@ -166,7 +176,7 @@ struct gemm_template {
     }
 
     PYTK_DEVICE static void load(lcf::producer_load_args<layout> args) {
-      const int helper = helper_warps ? uniform_warp_id() - NUM_CONSUMER_WARPS - 1 : -1;
+      const int helper = helper_warps ? args.common.warp - NUM_CONSUMER_WARPS - 1 : -1;
       if (helper == -1) {
         start_copies(args);
       } else if constexpr (Inputs::helper_warps) {
@@ -195,21 +205,35 @@ struct gemm_template {
         }
       }
       __syncwarp();
-      if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::prefetch(args.globals, args.common.work);
+      if (args.iter == min(Stages, args.num_iters) - 1) Epilogue::scaling::prefetch(g, args.common.work);
+      // Finding the next group is slow, so that starts once the consumers have left the last task's stages.
+      const bool briefs_early = g.groups.ends && args.task_iter > 0;
+      if (args.iter == (briefs_early ? min(Stages, args.num_iters) : args.num_iters) - 1)
+        brief_consumers(args);
+    }
+
+    PYTK_DEVICE static void brief_consumers(lcf::producer_load_args<layout>& args) {
+      const GemmGlobals& g = args.globals;
+      args.scratch.briefing.write(
+          args.task_iter, next_work(g, args.common.cursor, args.task_iter + 1),
+          [&](auto& factors) { Epilogue::scaling::gather(g, args.common.work, factors); });
     }
   };
 
   struct consumer {
     PYTK_DEVICE static void setup(lcf::consumer_setup_args<layout> args) {
-      args.state.warp = uniform_warp_id();
-      args.state.first_row = args.state.warp / 4 * 64;
-      args.state.frees_in_block = block_to_free(args.globals, kittens::laneid());
+      args.state.first_row = args.common.warp / 4u * 64;
+      if (args.task_iter == 0) args.state.frees_in_block = block_to_free(args.globals, kittens::laneid());
       asm volatile("" : "+r"(args.state.frees_in_block));  // or the K loop works it out afresh each time
       Inputs::begin(args);
       Mainloop::begin(args.common.work, args.state.mainloop);
-      args.state.sums = {};
       args.state.held_stage = 0;
-      if constexpr (Mainloop::frees_late) args.state.sums.pin();
+      if constexpr (Mainloop::overwrites_sums) {
+        args.state.sums.discard();
+      } else {
+        args.state.sums = {};
+        if constexpr (Mainloop::frees_late) args.state.sums.pin();
+      }
     }
 
     PYTK_DEVICE static void compute(lcf::consumer_compute_args<layout> args) {
@@ -250,13 +274,17 @@ struct gemm_template {
         free_held_stage(args.state);
       }
       tma::Corner at{work.col, work.row, work.batch};
-      (Tile::swapped ? at.col : at.row) += 16 * uniform_warp_id();
+      (Tile::swapped ? at.col : at.row) += 16 * args.common.warp;
       bool stores = at.row < work.end_row && at.col < g.n;
       if (g.schedule.cluster.k > 1) {
         stores = SplitReduce<Tile>::template run<Mainloop::accumulation != Accumulation::direct>(
             g.schedule.cluster_size, stores, args.state.sums, args.scratch.split, args.finish);
       }
-      if (stores) Epilogue::finish(args.globals, work, at, args.state.sums, args.scratch.epilogue);
+      args.scratch.briefing.await(args.task_iter);
+      if (stores) {
+        Epilogue::finish(args.globals, work, args.common.warp, at, args.state.sums,
+                         args.scratch.briefing.factors, args.scratch.epilogue);
+      }
       if (is_small && kittens::laneid() < 2) kittens::arrive(args.finish_finished);
     }
   };

@@ -17,10 +17,13 @@ struct GemmLaunch {
   using Driver = std::conditional_t<is_small, KittensDriver<Template>, OverlapDriver<Template, unroll>>;
 
   // An SM has 228 KB, of which each block pays 1 KB to the system. Static semaphores may take another.
-  static_assert(Template::NUM_BLOCKS * (Driver::shared_bytes + is_small * 1024 + 1024) <= 228 * 1024,
-                "the stages and the output slots do not fit in shared memory");
-  static constexpr DescribedKernel described{block_threads<Template>, Driver::shared_bytes,
-                                             Template::NUM_BLOCKS, traits};
+  static constexpr bool fits =
+      Template::NUM_BLOCKS * (Driver::shared_bytes + is_small * 1024 + 1024) <= 228 * 1024;
+
+  static constexpr DescribedKernel describe() {
+    static_assert(fits, "the stages and the output slots do not fit in shared memory");
+    return {block_threads<Template>, Driver::shared_bytes, Template::NUM_BLOCKS, traits};
+  }
 };
 
 }  // namespace pytk

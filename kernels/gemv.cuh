@@ -73,8 +73,7 @@ __global__ __maxnreg__(Dot::registers) void gemv(const __grid_constant__ GemvGlo
   const EarlyFactor scale(g.global_scale, batch, row, g.rows, threadIdx.x < gemv_rows);
   __shared__ float parts[gemv_warps][gemv_rows];
   const float part = add_across_lanes(dot);
-  if (kittens::laneid() % 4 == 0 && kittens::laneid() < 4 * gemv_rows)
-    parts[kittens::warpid()][kittens::laneid() / 4] = part;
+  if (kittens::laneid() % 4 == 0) parts[kittens::warpid()][kittens::laneid() / 4] = part;
   __syncthreads();
   if (threadIdx.x >= gemv_rows || row >= g.rows) return;
 

@@ -32,13 +32,23 @@ struct PlanKernel {
                               FusedEpilogue<tile, Slots, Plan>, Stages, BlocksPerSm> {};
 };
 
+// A tiling may claim all of shared memory but 1 KB, and a tile's factors can need up to 3 KB.
+constexpr v1::Tiling leaner(v1::Tiling tiling) {
+  --(tiling.slots > 1 ? tiling.slots : tiling.stages);
+  return tiling;
+}
+
 // Compilers that run side by side each make a part of the kernels.
 template <class Plan, v1::Tiling T, int Index>
 constexpr DescribedKernel describe_tiling() {
   using kernel = PlanKernel<Plan, T.m, T.n, T.stages, T.slabs, T.slots, T.swapped, T.blocks_per_sm>;
   using launch = GemmLaunch<pytk_entry<Index, typename kernel::gemm>>;
-  if constexpr (Index % PYTK_PARTS == PYTK_PART) launch::Driver::kernel();
-  return launch::described;
+  if constexpr (launch::fits || (T.slots == 1 && T.stages <= 2)) {
+    if constexpr (Index % PYTK_PARTS == PYTK_PART) launch::Driver::kernel();
+    return launch::describe();
+  } else {
+    return describe_tiling<Plan, leaner(T), Index>();
+  }
 }
 
 template <size_t Count>

@@ -29,9 +29,9 @@ bool add_kernel(const char* name, int threads, int shared_bytes = 0) {
 
 template <class Launch>
 bool add_gemm(const char* name) {
-  unit_kernels().push_back({name, Launch::described.threads, Launch::described.shared_bytes,
-                            Launch::described.blocks_per_sm, get_kernel_handle<Launch::Driver::kernel()>,
-                            &Launch::traits});
+  constexpr auto described = Launch::describe();
+  unit_kernels().push_back({name, described.threads, described.shared_bytes, described.blocks_per_sm,
+                            get_kernel_handle<Launch::Driver::kernel()>, &Launch::traits});
   return true;
 }
 

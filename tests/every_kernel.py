@@ -43,6 +43,10 @@ class Family(NamedTuple):
             }
         return {"x_scale": make_scale(x, "row"), "w_scale": make_scale(w, "row", torch.bfloat16)}
 
+    def biases(self, bias):
+        """The widest tile with scales along K serves only calls with no bias."""
+        return [bias, None] if self.variant == "block" else [bias]
+
     def call(self, *args, **kwargs):
         return GemmCall(*args, **kwargs, fast_accum=self.variant == "fast")
 

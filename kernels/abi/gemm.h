@@ -43,6 +43,7 @@ struct GemmTraits {
   bool frees_late;     // wgmma runs on while the next stage is prepared
   bool permutes_k;     // a packed x is decoded in the order of w's plain rows
   bool copies_scales;  // the copy engine fetches x's group scales
+  bool scalars_only;   // it takes no bias, and no scale for each row
   FusedTraits fused;
 };
 
@@ -94,6 +95,9 @@ struct TileWork {
   bool blank;            // its rows belong to no group
 };
 
+// The most that the epilogue must apply. Rows and columns are the accumulator's.
+enum class Adjustment : int32_t { none, by_rows, by_columns, with_column_bias };
+
 struct GemmGlobals {
   InputMaps x_maps, w_maps;
   CUtensorMap out_map;       // set only where out.tma_cols is not 0
@@ -106,7 +110,8 @@ struct GemmGlobals {
   DenseSchedule schedule;
   Groups groups;
   int m, n, k_groups;
-  bool unscaled;    // there is no scale or bias for the epilogue to apply
+  Adjustment adjustment;
+  bool scales_output;
   int stage_bytes;  // what the copy engine delivers to a stage
 };
 

@@ -31,7 +31,6 @@ Launches plan(const Device& device, const Workload& work, std::span<const Kernel
   struct Entry {
     const Device* device;
     const Kernel* kernels;
-    Workload work;
     Launches launches;
   };
   constexpr int slot_bits = 10;
@@ -42,8 +41,8 @@ Launches plan(const Device& device, const Workload& work, std::span<const Kernel
     hash = (hash ^ field) * 0x9e3779b97f4a7c15;
   }
   Entry& entry = table[hash >> (64 - slot_bits)];
-  if (entry.device != &device || entry.kernels != kernels.data() || entry.work != work)
-    entry = {&device, kernels.data(), work, ways_to_launch(work, machine_of(device), kernels).front()};
+  if (entry.device != &device || entry.kernels != kernels.data() || entry.launches.whole() != work)
+    entry = {&device, kernels.data(), ways_to_launch(work, machine_of(device), kernels).front()};
   return entry.launches;
 }
 
@@ -88,6 +87,7 @@ Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLay
           .may_split_k = !call.batch_invariant || call.x.type == DType::int8,
           .w_group_scales = problem.w_scale.kind == ScaleShape::group,
           .x_scales_copyable = layout.x_groups_by_slab().has_value(),
+          .has_vectors = layout.bias.data || layout.x_scale.row_stride || layout.w_scale.row_stride,
           .permutes_k = call.x_blocks && !call.prepacked};
 }
 

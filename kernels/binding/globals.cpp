@@ -23,6 +23,13 @@ L2Policy output_policy(const Workload& work) {
 
 bool is_one(const Factors& scale) { return !scale.data && scale.value == 1; }
 
+Adjustment adjustment_of(const GemmLayout& layout, bool swapped) {
+  if (layout.bias.data && !swapped) return Adjustment::with_column_bias;
+  if ((swapped ? layout.x_scale : layout.w_scale).row_stride) return Adjustment::by_columns;
+  const bool all_ones = is_one(layout.x_scale) && is_one(layout.w_scale) && is_one(layout.out_scale);
+  return all_ones && !layout.bias.data ? Adjustment::none : Adjustment::by_rows;
+}
+
 void describe_output(GemmGlobals& globals, const Workload& work, const GemmTraits& traits) {
   Output& out = globals.out;
   const int halves = traits.fused.gated ? 2 : 1, n = work.n / halves;
@@ -59,8 +66,8 @@ GemmGlobals describe_call(const GemmLayout& layout, const Config& config) {
   globals.w = describe_input(layout.w, rows_per_w <= traits.tile_m * cluster.m / (work.groups ? 2 : 1));
   for (int across = 0; across < cluster.n; ++across) globals.x.sharers |= 1 << across * cluster.m;
   globals.w.sharers = (1 << cluster.m) - 1;
-  globals.unscaled =
-      !layout.bias.data && is_one(layout.x_scale) && is_one(layout.w_scale) && is_one(layout.out_scale);
+  globals.adjustment = adjustment_of(layout, traits.swapped);
+  globals.scales_output = !is_one(layout.out_scale);
   describe_output(globals, work, traits);
   return globals;
 }

@@ -32,6 +32,7 @@ struct Workload {
   bool w_transposed, may_split_k;
   bool w_group_scales;     // each row of w has its own scales along K
   bool x_scales_copyable;  // the copy engine can fetch x's group scales
+  bool has_vectors;        // a bias, or a scale for each row
   bool permutes_k;
   std::optional<ClusterShape> cluster;  // where a plan has set it
 

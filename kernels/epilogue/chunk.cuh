@@ -1,19 +1,21 @@
-// A chunk of output on its way from a warp's registers to global memory, through a slot of shared memory.
+// Output on its way from a warp's registers to global memory, through slots of shared memory.
 #pragma once
 
 #include "../hopper/convert.cuh"
 #include "../hopper/mma.cuh"
+#include "../hopper/sync.cuh"
 #include "../hopper/tma.cuh"
 
 namespace pytk {
 
 inline constexpr int chunk_slot_bytes = 2048;
 
-// 16 accumulator rows by `Width` columns. The slot holds it as the output does, so transposed where
-// `Swapped`.
-template <int Bytes, int Width, bool Swapped>
-struct Chunk {
-  static constexpr int out_rows = Swapped ? Width : 16, out_cols = Swapped ? 16 : Width,
+// A warp's 16 accumulator rows by `Cols` columns, cut into chunks. A slot holds a chunk as the output does,
+// so transposed where `Swapped`.
+template <int Bytes, int Cols, bool Swapped>
+struct Chunks {
+  static constexpr int width = chunk_width(Cols, Bytes), count = ceil_div(Cols, width);
+  static constexpr int out_rows = Swapped ? width : 16, out_cols = Swapped ? 16 : width,
                        pitch = out_cols * Bytes;
   static_assert(128 % pitch == 0, "the copy engine swizzles only rows of 16, 32, 64 or 128 bytes");
   using bits = bits_of_size<Bytes>;
@@ -24,12 +26,20 @@ struct Chunk {
     return plain ^ (plain / 128 % (pitch / 16) * 16);
   }
 
-  // Rounds the columns from `first_col` on and writes them to the slot.
-  template <DType Type, int Cols>
-  PYTK_DEVICE static void stage(uint32_t slot, const Fragment<float, Cols>& values, int first_col) {
+  // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its values.
+  PYTK_DEVICE static int first_col(int index) { return min(index * width, Cols - width); }
+
+  PYTK_DEVICE static tma::Corner corner(tma::Corner warp_at, int index) {
+    (Swapped ? warp_at.row : warp_at.col) += first_col(index);
+    return warp_at;
+  }
+
+  // Rounds a chunk's values and writes them to the slot.
+  template <DType Type>
+  PYTK_DEVICE static void stage(uint32_t slot, const Fragment<float, Cols>& values, int index) {
 #pragma unroll
-    for (int col = 0; col < Width; col += 16) {
-      const float* v = values.at + (first_col + col) / 2;
+    for (int col = 0; col < width; col += 16) {
+      const float* v = values.at + (first_col(index) + col) / 2;
       if constexpr (Bytes == 2) {
         stage_matrices(slot, col,
                        {pack_pair<Type>(v[0], v[1]), pack_pair<Type>(v[2], v[3]), pack_pair<Type>(v[4], v[5]),
@@ -45,9 +55,42 @@ struct Chunk {
     }
   }
 
-  // Where the copy engine cannot store the chunk, the warp does: 16 bytes at a time if only rows are cut off.
-  __device__ __noinline__ static void store_by_hand(const Output& out, tma::Corner at, int end_row, int n,
-                                                    uint32_t slot) {
+  // The copy engine clips at the matrix's last row, but knows nothing of a group's.
+  PYTK_DEVICE static bool can_copy(const GemmGlobals& g, tma::Corner at, int rows, int cols, int end_row) {
+    return (at.col + cols <= g.out.tma_cols) & ((end_row >= g.m) | (at.row + rows <= end_row));
+  }
+
+  // Stores staged chunks of which the copy engine may not be able to take all. `blank` stores zeros in their
+  // place.
+  __device__ __noinline__ static void store_near_edge(const GemmGlobals& g, tma::Corner warp_at, int first,
+                                                      int end, int end_row, int n, uint32_t slot,
+                                                      bool blank) {
+#pragma unroll 1
+    for (int index = first; index < end; ++index, slot += chunk_slot_bytes) {
+      const tma::Corner at = corner(warp_at, index);
+      if (at.row >= end_row || at.col >= n) return;
+      if (blank) clear(slot);
+      if (!can_copy(g, at, out_rows, out_cols, end_row)) {
+        store_by_hand(g.out, at, end_row, n, slot);
+      } else if (elect_one()) {
+        tma::store(g.out_map, at, g.out_policy, slot);
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  PYTK_DEVICE static void clear(uint32_t slot) {
+#pragma unroll 1
+    for (int at = 16 * kittens::laneid(); at < chunk_slot_bytes; at += 16 * 32)
+      element<uint4>(slot + at) = {};
+    fence_for_tma();
+    __syncwarp();
+  }
+
+  // 16 bytes at a time, if only rows are cut off.
+  PYTK_DEVICE static void store_by_hand(const Output& out, tma::Corner at, int end_row, int n,
+                                        uint32_t slot) {
     const int rows = min(out_rows, end_row - at.row), cols = min(out_cols, n - at.col);
     bits* corner = static_cast<bits*>(out.data) + at.batch * out.batch_stride + at.row * out.row_stride +
                    at.col * out.col_stride;
@@ -58,7 +101,6 @@ struct Chunk {
     }
   }
 
- private:
   template <class Unit = bits>
   PYTK_DEVICE static Unit& element(uint32_t address) {
     return *static_cast<Unit*>(__cvta_shared_to_generic(address));

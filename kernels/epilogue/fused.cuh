@@ -7,27 +7,24 @@
 namespace pytk {
 
 template <class Tile, int Slots, class Plan>
-struct FusedEpilogue : TileStoreEpilogue<Tile, Slots> {
-  using base = TileStoreEpilogue<Tile, Slots>;
+struct FusedEpilogue : TileStoreEpilogue<Tile, Slots, Scaling<Tile, Plan::gated>> {
+  using base = TileStoreEpilogue<Tile, Slots, Scaling<Tile, Plan::gated>>;
+  using typename base::scaling;
   using values_type = Fragment<float, Tile::cols>;
   static constexpr FusedTraits fused{Plan::out, Plan::c, Plan::gated};
   static constexpr bool exact = Plan::out == DType::int32;
 
-  PYTK_DEVICE static void prefetch(const FusedGlobals& g, const TileWork& work) {
-    Scaling<Tile, Plan::gated>::prefetch(g, work);
-  }
-
-  PYTK_DEVICE static void finish(const FusedGlobals& g, const TileWork& work, tma::Corner at,
-                                 typename Tile::sums& sums, typename base::scratch_block& scratch) {
-    auto& slots = scratch.slots[uniform_warp_id()];
-    tma::wait_for_store_reads<0>();
+  PYTK_DEVICE static void finish(const FusedGlobals& g, const TileWork& work, int warp, tma::Corner at,
+                                 typename Tile::sums& sums, const typename scaling::factors& factors,
+                                 typename base::scratch_block& scratch) {
+    auto& slots = scratch.slots[warp];
     values_type values;
     if constexpr (exact) {
       finish_in_doubles(g, at, sums, values);
     } else {
 #pragma unroll
       for (int i = 0; i < values.size; ++i) values.at[i] = accumulated(sums.at[i]);
-      Scaling<Tile, Plan::gated>::apply(g, at, values, slots[0]);
+      scaling::apply(g, factors, warp, values);
       add_c(g, at, values);
     }
     if constexpr (!Plan::gated) {
@@ -35,7 +32,7 @@ struct FusedEpilogue : TileStoreEpilogue<Tile, Slots> {
 #pragma unroll
         for (float& value : values.at) value = Plan::epilogue(value);
       }
-      base::template store<Plan::out>(g, at, g.m, g.n, values, shared_address(slots));
+      base::template store<Plan::out>(g, work, at, g.n, values, shared_address(slots));
     } else if constexpr (Tile::swapped) {
       store_gated_rows(g, at, values);
     } else {
@@ -43,7 +40,7 @@ struct FusedEpilogue : TileStoreEpilogue<Tile, Slots> {
 #pragma unroll
       for (int i = 0; i < joined.size; ++i)
         joined.at[i] = Plan::epilogue(values.at[i / 4 * 8 + i % 4], values.at[i / 4 * 8 + i % 4 + 4]);
-      base::template store<Plan::out>(g, {at.col / 2, at.row, at.batch}, g.m, g.n / 2, joined,
+      base::template store<Plan::out>(g, work, {at.col / 2, at.row, at.batch}, g.n / 2, joined,
                                       shared_address(slots));
     }
   }

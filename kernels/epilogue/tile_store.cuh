@@ -1,5 +1,5 @@
 // Scales a tile in registers and stores it asynchronously, so the stores drain behind the next tile's wgmma.
-// Each warp fills its own ring of slots and the copy engine frees them. Warps never wait for each other.
+// Each warp fills its own slots and the copy engine frees them. Warps never wait for each other.
 #pragma once
 
 #include "../hopper/sync.cuh"
@@ -8,69 +8,81 @@
 
 namespace pytk {
 
-template <class Tile, int Slots>
+template <class Tile, int Slots, class Scaler = Scaling<Tile>>
 struct TileStoreEpilogue {
   // It must start on a multiple of 1024 bytes, where the swizzle does.
   struct scratch_block {
     alignas(16) char slots[Tile::warps][Slots][chunk_slot_bytes];
   };
+  using scaling = Scaler;
   using values_type = Fragment<float, Tile::cols>;
   static constexpr FusedTraits fused{};
 
-  PYTK_DEVICE static void prefetch(const GemmGlobals& g, const TileWork& work) {
-    Scaling<Tile>::prefetch(g, work);
-  }
-
   // `at` is the warp's corner in the output, and lies inside it.
-  PYTK_DEVICE static void finish(const GemmGlobals& g, const TileWork& work, tma::Corner at,
-                                 typename Tile::sums& sums, scratch_block& scratch) {
-    auto& slots = scratch.slots[uniform_warp_id()];
-    tma::wait_for_store_reads<0>();
-    values_type values;
-    // An int32 output takes integer sums as they are; the binding allows it no scale or bias.
-    if (std::is_same_v<typename Tile::sum_type, int> && g.out.type == DType::int32) {
-#pragma unroll
-      for (int i = 0; i < values.size; ++i) values.at[i] = __int_as_float(sums.at[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < values.size; ++i) values.at[i] = sums.at[i];
-      Scaling<Tile>::apply(g, at, values, slots[0]);
-    }
-    if (work.blank) values = {};
+  PYTK_DEVICE static void finish(const GemmGlobals& g, const TileWork& work, int warp, tma::Corner at,
+                                 typename Tile::sums& sums, const typename scaling::factors& factors,
+                                 scratch_block& scratch) {
     if (g.groups.ends) at.batch = 0;
-    with_output_type(g.out.type, [&](auto type) {
-      store<type.value>(g, at, work.end_row, g.n, values, shared_address(slots));
-    });
+    values_type values;
+    finish_from<0>(g, work, warp, at, sums, values, factors, shared_address(scratch.slots[warp]));
   }
 
   // Shared memory must outlive the stores that read it.
-  PYTK_DEVICE static void drain() { tma::wait_for_store_reads<0>(); }
+  PYTK_DEVICE static void drain() { tma::wait_for_store_reads(); }
 
  protected:
-  template <DType Type, int Cols>
-  PYTK_DEVICE static void store(const GemmGlobals& g, tma::Corner at, int end_row, int n,
-                                const Fragment<float, Cols>& values, uint32_t ring) {
-    constexpr int width = chunk_width(Cols, size_of(Type));
-    using chunk = Chunk<size_of(Type), width, Tile::swapped>;
+  static constexpr int slot_cols = chunk_slot_bytes / 16 / 2;  // of 16-bit outputs
+
+  // Columns go out a slots' worth at a time, so the later ones are scaled while the earlier ones drain.
+  template <int FirstCol>
+  PYTK_DEVICE static void finish_from(const GemmGlobals& g, const TileWork& work, int warp, tma::Corner at,
+                                      const typename Tile::sums& sums, values_type& values,
+                                      const typename scaling::factors& factors, uint32_t slots) {
+    constexpr int end_col = std::min(FirstCol + Slots * slot_cols, Tile::cols);
+    // An int32 output takes integer sums as they are; the binding allows it no scale or bias.
+    if (std::is_same_v<typename Tile::sum_type, int> && g.out.type == DType::int32) {
 #pragma unroll
-    for (int index = 0; index < ceil_div(Cols, width); ++index) {
-      // Where the tile is no multiple of the chunk, the last one overlaps its neighbour and repeats its
-      // values.
-      const int first_col = min(index * width, Cols - width);
-      tma::Corner corner = at;
-      (Tile::swapped ? corner.row : corner.col) += first_col;
-      if (index > 0 && (Tile::swapped ? corner.row >= end_row : corner.col >= n)) return;
-      const uint32_t slot = ring + index % Slots * chunk_slot_bytes;
-      if (index >= Slots) tma::wait_for_store_reads<Slots - 1>();
-      chunk::template stage<Type>(slot, values, first_col);
+      for (int i = FirstCol / 2; i < end_col / 2; ++i) values.at[i] = __int_as_float(sums.at[i]);
+    } else {
+#pragma unroll
+      for (int i = FirstCol / 2; i < end_col / 2; ++i) values.at[i] = sums.at[i];
+      scaling::template apply<FirstCol, end_col>(g, factors, warp, values);
+    }
+    with_output_type(g.out.type, [&](auto type) {
+      store<type.value, Tile::cols, FirstCol, end_col>(g, work, at, g.n, values, slots);
+    });
+    if constexpr (end_col < Tile::cols) finish_from<end_col>(g, work, warp, at, sums, values, factors, slots);
+  }
+
+  // The fence and the wait are slow, so all slots are filled and sent together.
+  template <DType Type, int Cols, int FirstCol = 0, int EndCol = Cols>
+  PYTK_DEVICE static void store(const GemmGlobals& g, const TileWork& work, tma::Corner at, int n,
+                                const Fragment<float, Cols>& values, uint32_t slots) {
+    using chunks = Chunks<size_of(Type), Cols, Tile::swapped>;
+    const bool needs_help = work.blank | !chunks::can_copy(g, at, Tile::swapped ? Cols : 16,
+                                                           Tile::swapped ? 16 : Cols, work.end_row);
+#pragma unroll
+    for (int first = FirstCol / chunks::width; first < ceil_div(EndCol, chunks::width); first += Slots) {
+      const int end = min(first + Slots, ceil_div(EndCol, chunks::width));
+      const tma::Corner corner = chunks::corner(at, first);
+      if (first > 0 && (Tile::swapped ? corner.row >= work.end_row : corner.col >= n)) return;
+      tma::wait_for_store_reads();
+#pragma unroll
+      for (int slot = 0; slot < Slots; ++slot) {
+        if (first + slot < end)
+          chunks::template stage<Type>(slots + slot * chunk_slot_bytes, values, first + slot);
+      }
       fence_for_tma();
       __syncwarp();
-      // The copy engine clips at the matrix's last row, but knows nothing of a group's.
-      if (corner.col + chunk::out_cols > g.out.tma_cols ||
-          (end_row < g.m && corner.row + chunk::out_rows > end_row)) {
-        chunk::store_by_hand(g.out, corner, end_row, n, slot);
+      if (__builtin_expect(needs_help, false)) {
+        chunks::store_near_edge(g, at, first, end, work.end_row, n, slots, work.blank);
       } else if (elect_one()) {
-        tma::store(g.out_map, corner, g.out_policy, slot);
+#pragma unroll
+        for (int slot = 0; slot < Slots; ++slot) {
+          if (first + slot < end)
+            tma::store(g.out_map, chunks::corner(at, first + slot), g.out_policy,
+                       slots + slot * chunk_slot_bytes);
+        }
       }
       tma::end_store_group();
     }

@@ -107,9 +107,20 @@ __global__ __launch_bounds__(block_threads<T>,
         for (int iter = 0; iter < args.num_iters; ++iter)
           take_stage(iter, [](stage_args stage) { T::consumer::pass(stage); });
       } else {
-#pragma unroll Unroll
-        for (int iter = 0; iter < args.num_iters; ++iter)
-          take_stage(iter, [](stage_args stage) { T::consumer::compute(stage); });
+        const auto compute = [](stage_args stage) { T::consumer::compute(stage); };
+        // Unrolled by hand: nvcc's own version zeroes the sums once for each of its two loops.
+        int iter = 0;
+        if (Unroll == 1 || args.num_iters >= Unroll) {
+#pragma unroll 1
+          do {
+#pragma unroll
+            for (int copy = 0; copy < Unroll; ++copy) take_stage(iter++, compute);
+          } while (iter + Unroll <= args.num_iters);
+        } else {
+          __syncwarp();  // keeps this path apart from the other
+        }
+#pragma unroll 1
+        for (; Unroll > 1 && iter < args.num_iters; ++iter) take_stage(iter, compute);
       }
       T::consumer::finish({state, shared.finish, shared.finish_finished, args});
     });

@@ -38,6 +38,18 @@ struct Fragment {
       }
     }
   }
+
+  // Tells the compiler that the old values are dead, with no instruction.
+  PYTK_DEVICE void discard() {
+#pragma unroll
+    for (int i = 0; i < size; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        asm volatile("" : "=f"(at[i]));
+      } else {
+        asm volatile("" : "=r"(at[i]));
+      }
+    }
+  }
 };
 
 // The low word of a shared-memory matrix descriptor. The high word is the same for every 128-byte swizzled

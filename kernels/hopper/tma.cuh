@@ -58,10 +58,9 @@ PYTK_DEVICE void store(const CUtensorMap& map, Corner at, L2Policy policy, uint3
 // A group may be empty.
 PYTK_DEVICE void end_store_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but the latest `Pending` groups have read their shared memory.
-template <int Pending>
+// Waits until every group has read its shared memory.
 PYTK_DEVICE void wait_for_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();
 }
 

@@ -31,13 +31,13 @@ struct Nvfp4Weights {
   template <class Args>
   PYTK_DEVICE static void begin(Args& args) {
     uint32_t& offset = args.state.inputs.scale_offset;
-    offset = w_operand::scale_offset({args.globals.w_blocks.layout, args.common.work.col}, args.state.warp);
+    offset = w_operand::scale_offset({args.globals.w_blocks.layout, args.common.work.col}, args.common.warp);
     asm volatile("" : "+r"(offset));  // or the K loop works it out afresh each time
   }
 
   template <class Args>
   PYTK_DEVICE static auto operand_a(const Args& args) {
-    return w_operand(args.input.w, w_origin(args), args.state.warp, args.state.inputs.scale_offset);
+    return w_operand(args.input.w, w_origin(args), args.common.warp, args.state.inputs.scale_offset);
   }
 
   template <class Args>

@@ -13,16 +13,24 @@ struct DirectMainloop : UnaidedMainloop {
   static constexpr int registers = Tile::sums::size;
   // A lone warpgroup has no other to fill the gap between its stages. Small tiles wait on their loads anyway.
   static constexpr bool frees_late = Tile::warps == 4 && !is_small_tile(Tile::tile_m, Tile::tile_n);
+  static constexpr bool overwrites_sums = true;
+
+  struct consumer_state {
+    bool has_sums;  // until it has, wgmma ignores what the registers hold
+  };
+
+  PYTK_DEVICE static void begin(const TileWork&, consumer_state& state) { state.has_sums = false; }
+  PYTK_DEVICE static void pass(consumer_state&) {}
 
   template <class Release>
   PYTK_DEVICE static void step(typename Tile::sums& sums, typename Tile::operand_a a,
-                               typename Tile::operand_b b, consumer_state&, const scratch_block&,
+                               typename Tile::operand_b b, consumer_state& state, const scratch_block&,
                                Release release_stage) {
     const auto issue = [&] {
 #pragma unroll
       for (int slab = 0; slab < Tile::slabs; ++slab) {
         multiply_slab<Tile::a_type, Tile::b_type>(sums, a.skip_rows(slab * Tile::rows),
-                                                  b.skip_rows(slab * Tile::cols), true);
+                                                  b.skip_rows(slab * Tile::cols), state.has_sums || slab > 0);
       }
     };
     if constexpr (frees_late) {
@@ -33,6 +41,7 @@ struct DirectMainloop : UnaidedMainloop {
     } else {
       run_wgmma(&sums, 1, issue);
     }
+    state.has_sums = true;
     release_stage();
   }
 };

@@ -38,7 +38,7 @@ struct ScaledMainloop : Feed {
   using Feed::next, Feed::w_run;
   using typename Feed::scratch_block, typename Feed::SlabScales;
   static constexpr Accumulation accumulation = Accumulation::scaled;
-  static constexpr bool frees_late = false;
+  static constexpr bool frees_late = false, overwrites_sums = false;
   static constexpr int col_count = Tile::swapped ? Tile::cols / 4 : Feed::w_count;
   static constexpr int registers = promotion::registers + Tile::slabs * (col_count + 2);
 

@@ -9,6 +9,8 @@ struct UnaidedMainloop {
   static constexpr int helper_warps = 0;
   // Whether `step` leaves wgmma running, so that its release frees the stage before its own.
   static constexpr bool frees_late = false;
+  // Whether a tile's first step ignores the sums, so that they need no zeroing.
+  static constexpr bool overwrites_sums = false;
   static constexpr bool copies_scales = false;
   struct scratch_block {};
   struct consumer_state {};

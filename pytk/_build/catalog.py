@@ -17,6 +17,7 @@ class Shape:
     slots: int = 2  # of 2 KB for each warp's output
     swapped: bool = False
     blocks_per_sm: int = 1  # with 2, the next call's blocks are ready before this one's finish
+    scalars_only: bool = False  # no shared memory is left for a bias or row scales
 
 
 T128x256 = Shape(128, 256, stages=4)
@@ -51,7 +52,7 @@ _ANY_M = [
     _swapped(152, 128, stages=5),
     _swapped(104, 128, stages=6),
     _swapped(56, 128, stages=8),
-    _swapped(104, 64, stages=5, slabs=2),
+    _swapped(104, 64, stages=5, slabs=2, slots=1),
     _swapped(80, 64, stages=5, slabs=2),
 ]
 
@@ -64,14 +65,15 @@ _PROMOTED = [*_FLOATS, T192x128]
 _INT8 = [*_COMMON, S224x128]
 _HALF = [*_DIRECT, T192x192]
 # The ring of scales takes some shared memory and some registers.
-_SCALED_WIDE = [T128x256, T128x224, replace(T128x128, slots=1), T128x64]
+_WIDEST_SCALED = replace(T128x256, scalars_only=True)
+_SCALED_WIDE = [_WIDEST_SCALED, T128x224, replace(T128x128, slots=1), T128x64]
 _SCALED = [*_SCALED_WIDE, T128x176, _swapped(96, 128, stages=6), T64x64, T64x64_TWICE]
 _SCALED += [S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
 _SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), Shape(128, 160, stages=5), T128x96]
 _SCALED_BY_COPY += [replace(T192x128, stages=4, slots=2)]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
-_FEW_SCALED = [T128x256, S32x64_TWICE]
+_FEW_SCALED = [T128x224, S32x64_TWICE]
 _TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
 
 # NVFP4 weights are always wgmma's 64-row operand. A slab is 64 of K, and takes 36 bytes of each row of w.
@@ -82,7 +84,7 @@ _NVFP4_WEIGHTS = [
     _nvfp4(200, 128, stages=6, slots=2),
     _nvfp4(176, 128, stages=6, slots=2),
     _nvfp4(152, 128, stages=7, slots=2),
-    _nvfp4(128, 128, stages=5, slabs=2),
+    _nvfp4(128, 128, stages=4, slabs=2, slots=2),
     _nvfp4(104, 128, stages=5, slabs=2),
     _nvfp4(64, 128, stages=4, slabs=4),
     _nvfp4(48, 128, stages=4, slabs=4),
@@ -137,10 +139,11 @@ class GemmKernel:
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
         flags = f"{shape.swapped}, {self.w_transposed}".lower()
         mainloop = _MAINLOOPS[self.mainloop].format(stages=shape.stages)
+        scaling = "ScalarScaling" if shape.scalars_only else "Scaling<tile>"
         return f"""
 namespace {self.name} {{
 using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
-using epilogue = TileStoreEpilogue<tile, {shape.slots}>;
+using epilogue = TileStoreEpilogue<tile, {shape.slots}, {scaling}>;
 struct gemm : gemm_template<tile, {inputs}, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
 const bool added = add_gemm<GemmLaunch<gemm>>("{self.name}");
 }}

@@ -83,6 +83,13 @@ def test_every_accepted_plan_builds_and_is_exact(seed, device):
 
 
 @needs_nvcc
+@pytest.mark.parametrize("tile", [(64, 176), (128, 112)], ids=["slot", "stage"])
+def test_a_tiling_that_fills_shared_memory_gives_up_a_slot_or_a_stage(tile, device):
+    plan = pytk.GemmPlan(E4M3, d_dtype=FP32, tile=tile, stages=7)
+    check_on_ternary(plan, plan.build(), 300, 528, 2064, device)
+
+
+@needs_nvcc
 @pytest.mark.filterwarnings("error::pytk.KernelWarning")
 def test_the_planners_own_tiles_are_exact_and_do_not_spill(device):
     plan = pytk.GemmPlan(E4M3, d_dtype=FP32, c_dtype=BF16, epilogue="max(gate, 0) - 2 * up")

@@ -4,7 +4,7 @@ import oracle
 import pytest
 import torch
 from every_kernel import FAMILIES, check_every_config, configs, run_forced
-from inputs import E4M3, OUT_TYPES, bits, normal, ternary
+from inputs import E4M3, OUT_TYPES, bits, make_scale, normal, powers_of_two, ternary
 
 import pytk
 
@@ -16,23 +16,39 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
 def test_ragged_batches(family, m, n, max_sms):
     x, w = family.operands(ternary, m, n, 4200, "cuda", (2,), (2,))
-    factors = {
-        **family.scales(x, w),
-        "bias": torch.randint(-9, 9, (n,), device="cuda").half(),
-        "out_scale": 0.25,
-    }
-    expected = oracle.gemm(x, w, **factors)[0]
-    for out_type in OUT_TYPES:
-        check_every_config(family.call(x, w, **factors, max_sms=max_sms), expected, out_type)
+    for bias in family.biases(torch.randint(-9, 9, (n,), device="cuda").half()):
+        factors = {**family.scales(x, w), "bias": bias, "out_scale": 0.25}
+        expected = oracle.gemm(x, w, **factors)[0]
+        for out_type in OUT_TYPES:
+            check_every_config(family.call(x, w, **factors, max_sms=max_sms), expected, out_type)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
+def test_each_mix_of_factors(family):
+    """The epilogue has a path for each, and a block's next tile must not get its last one's."""
+    x, w = family.operands(ternary, 403, 651, 300, "cuda", (2,), (2,))
+    mixes = [
+        {"x_scale": make_scale(x, x_kind), "w_scale": make_scale(w, w_kind)}
+        for x_kind, w_kind in (("matrix", "matrix"), ("row", "matrix"), ("matrix", "row"))
+    ]
+    mixes.append({"bias": powers_of_two(651, device="cuda")})
+    if family.variant == "block":
+        scales = family.scales(x, w)
+        mixes = [scales, scales | {"out_scale": 0.25}, scales | {"w_scale": make_scale(w, "matrix")}]
+        mixes += [scales | {"w_scale": make_scale(w, "row")}, scales | {"x_scale": make_scale(x, "row")}]
+    for factors in mixes:
+        expected = oracle.gemm(x, w, **factors)[0]
+        check_every_config(family.call(x, w, **factors, max_sms=8), expected, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("ends", "n"), [([0, 1, 30, 30, 330, 2700, 2716, 2801], 651), ([9, 50], 100)])
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
 def test_uneven_groups(family, ends, n):
     x, w = family.operands(ternary, ends[-1], n, 1100, "cuda", (), (len(ends),))
-    factors = {**family.scales(x, w), "bias": torch.randint(-9, 9, (len(ends), n), device="cuda").float()}
-    call = family.call(x, w, **factors, offsets=torch.tensor(ends, dtype=torch.int32, device="cuda"))
-    check_every_config(call, oracle.grouped_gemm(x, w, ends, **factors), torch.bfloat16)
+    for bias in family.biases(torch.randint(-9, 9, (len(ends), n), device="cuda").float()):
+        factors = {**family.scales(x, w), "bias": bias}
+        call = family.call(x, w, **factors, offsets=torch.tensor(ends, dtype=torch.int32, device="cuda"))
+        check_every_config(call, oracle.grouped_gemm(x, w, ends, **factors), torch.bfloat16)
 
 
 @pytest.mark.parametrize("k", [16, 300, 1024])

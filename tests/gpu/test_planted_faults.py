@@ -15,9 +15,10 @@ FAULTS = {
     "a short tile's shares are misplaced": ("inputs/source.cuh", "? input.edge_box_rows :", "? 0 :"),
     "a row takes its neighbour's scale": (
         "epilogue/scaling.cuh",
-        "first_row, 8, rows.limit",
-        "first_row, 7, rows.limit",
+        "from.rows[row + 8]",
+        "from.rows[row + 7]",
     ),
+    "a lane gathers the wrong column's bias": ("epilogue/scaling.cuh", "lane, 32, g.n};", "lane, 31, g.n};"),
     "a slab takes the last one's scales": (
         "mainloop/scale_readers.cuh",
         "groups - 1) * k_stride",

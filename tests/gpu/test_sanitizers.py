@@ -10,7 +10,7 @@ import pytest
 from edited_kernels import code_that_loads
 from inputs import assert_runs
 
-from pytk._build.catalog import GemmKernel, Shape, T128x64, T128x256
+from pytk._build.catalog import GemmKernel, Shape, T128x64, T128x224
 
 pytestmark = [
     pytest.mark.gpu,
@@ -78,7 +78,8 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
         for family in FAMILIES[{third}::3]:
             for offsets, batch in (None, ()), (wild, (4,)):
                 x, w = family.operands(ternary, 197, 403, 656, "cuda", (), batch)
-                out, bias = torch.empty(197, 403).cuda(), torch.ones(403).cuda()
+                out, biases = torch.empty(197, 403).cuda(), family.biases(torch.ones(403).cuda())
+                bias = biases[0 if offsets is None else -1]
                 run_configs(family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets))
         """,
     )
@@ -154,7 +155,7 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
     ]
     kernels = [
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
-        GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x256),
+        GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x224),
         GemmKernel("nvfp4", "nvfp4", "decoded", Shape(64, 128, stages=6, slabs=2, slots=1, swapped=True)),
     ]
     code = f"""
