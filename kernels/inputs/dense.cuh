@@ -49,7 +49,7 @@ struct DenseInputs {
 #pragma unroll
     for (int slab = 0; slab < Tile::slabs; ++slab) {
       const int k = (work.k_begin + args.iter) * Tile::tile_k + slab * Tile::slab_k;
-#pragma unroll
+#pragma unroll 1  // the producer has few registers
       for (int box = 0; box < Tile::tile_n; box += w_box) {
         const tma::Corner at = Tile::w_transposed ? tma::Corner{w_from.row + box, k + w_skip, w_batch}
                                                   : tma::Corner{k, w_row, w_batch};
