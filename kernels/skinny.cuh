@@ -10,6 +10,7 @@
 #include "hopper/factors.cuh"
 #include "hopper/nvfp4_operand.cuh"
 #include "hopper/sync.cuh"
+#include "hopper/tma.cuh"
 #include "hopper/warp_mma.cuh"
 
 namespace pytk {
@@ -67,6 +68,18 @@ class SkinnyLoader {
   uint32_t x_place_;  // swizzled
 };
 
+// One thread calls it for each piece. Asking for more takes bandwidth from the kernel that is still running.
+PYTK_DEVICE void prefetch_piece(const SkinnyGlobals& g, int batch, int piece) {
+  constexpr int early_slabs = 16;
+  if (piece * piece_rows >= g.n) return;
+  const auto ask = [&](const ByteMatrices& from, int slab_stride) {
+    tma::prefetch_bytes(from.data + batch * from.batch_stride + piece * from.row_stride,
+                        min(g.slabs, early_slabs) * slab_stride);
+  };
+  ask(g.codes, piece_code_bytes);
+  ask(g.scales, piece_scale_bytes);
+}
+
 template <DType Type, int Pieces, int Tokens>
 PYTK_DEVICE void multiply_stage(float (&sums)[Pieces][Tokens / 8][4], uint32_t stage) {
   using loader = SkinnyLoader<Pieces, Tokens>;
@@ -105,6 +118,9 @@ __global__ __launch_bounds__(32 * skinny_warps(Pieces, Tokens),
   const uint32_t ring = shared_address(dynamic_shared) + warp * ring_bytes;
   int tile = blockIdx.x;
   const int batch = g.blocks_per_batch.split(tile);
+  for (int piece = warp; piece < Pieces; piece += warps) {
+    if (elect_one()) prefetch_piece(g, batch, tile * Pieces + piece);
+  }
   SkinnyLoader<Pieces, Tokens> loader(g, batch, tile * Pieces, warp);
   follow_previous_kernel();
 #pragma unroll

@@ -45,7 +45,7 @@ class Family(NamedTuple):
 
     def biases(self, bias):
         """The widest tile with scales along K serves only calls with no bias."""
-        return [bias, None] if self.variant == "block" else [bias]
+        return [{"bias": bias}, {}] if self.variant == "block" else [{"bias": bias}]
 
     def call(self, *args, **kwargs):
         return GemmCall(*args, **kwargs, fast_accum=self.variant == "fast")

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 def test_ragged_batches(family, m, n, max_sms):
     x, w = family.operands(ternary, m, n, 4200, "cuda", (2,), (2,))
     for bias in family.biases(torch.randint(-9, 9, (n,), device="cuda").half()):
-        factors = {**family.scales(x, w), "bias": bias, "out_scale": 0.25}
+        factors = {**family.scales(x, w), **bias, "out_scale": 0.25}
         expected = oracle.gemm(x, w, **factors)[0]
         for out_type in OUT_TYPES:
             check_every_config(family.call(x, w, **factors, max_sms=max_sms), expected, out_type)
@@ -46,7 +46,7 @@ def test_each_mix_of_factors(family):
 def test_uneven_groups(family, ends, n):
     x, w = family.operands(ternary, ends[-1], n, 1100, "cuda", (), (len(ends),))
     for bias in family.biases(torch.randint(-9, 9, (len(ends), n), device="cuda").float()):
-        factors = {**family.scales(x, w), "bias": bias}
+        factors = family.scales(x, w) | bias
         call = family.call(x, w, **factors, offsets=torch.tensor(ends, dtype=torch.int32, device="cuda"))
         check_every_config(call, oracle.grouped_gemm(x, w, ends, **factors), torch.bfloat16)
 
