@@ -23,12 +23,11 @@ class Shape:
 T128x256 = Shape(128, 256, stages=4)
 T128x240 = Shape(128, 240, stages=4)
 T128x224 = Shape(128, 224, stages=4)
+T128x208 = Shape(128, 208, stages=4)
 T128x192 = Shape(128, 192, stages=5, slots=1)
 T128x176 = Shape(128, 176, stages=5)
 T128x160 = Shape(128, 160, stages=5)
-T128x144 = Shape(128, 144, stages=6, slots=1)
 T128x128 = Shape(128, 128, stages=6)
-T128x112 = Shape(128, 112, stages=6)
 T128x96 = Shape(128, 96, stages=7, slots=1)
 T128x80 = Shape(128, 80, stages=7)
 T192x192 = Shape(192, 192, stages=4, slots=1)
@@ -62,8 +61,7 @@ _ANY_M = [
 
 _SMALL = [T128x64, T64x96, T64x64, T64x64_TWICE, T64x32_TWICE, S32x64_TWICE, S16x64, S16x64_TWICE]
 _COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, *_SMALL]
-_FLOATS = [*_COMMON, T128x240, T128x192, *_ANY_M]
-_FLOATS += [Shape(128, 208, stages=4), T128x160, T128x144, T128x112, T128x80]
+_FLOATS = [*_COMMON, T128x240, T128x208, T128x192, T128x160, T128x80, *_ANY_M]
 # Three warpgroups have few registers to spare, for promoting, for scaling or for converting integer sums.
 _DIRECT = [*_FLOATS, T192x176, S152x192, T64x128]
 _PROMOTED = [*_FLOATS, T192x128]
@@ -72,16 +70,10 @@ _HALF = [*_DIRECT, T192x192]
 # The ring of scales takes some shared memory and some registers.
 _WIDEST_SCALED = replace(T128x256, scalars_only=True)
 _SCALED_WIDE = [_WIDEST_SCALED, T128x224, replace(T128x128, slots=1), T128x64]
-_SCALED = [*_SCALED_WIDE, T128x160, _swapped(96, 128, stages=6), T64x64, T64x64_TWICE]
+_SCALED = [*_SCALED_WIDE, T128x160, _swapped(96, 128, stages=6), T64x64_TWICE]
 _SCALED += [S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
 _SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x160, T128x96]
-_SCALED_BY_COPY += [
-    replace(T192x128, stages=4, slots=2),
-    T128x112,
-    T128x80,
-    Shape(64, 128, stages=8),
-    Shape(64, 96, stages=8),
-]
+_SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
 _FEW_SCALED = [T128x224, S32x64_TWICE]
@@ -98,9 +90,8 @@ _NVFP4_WEIGHTS = [
     _nvfp4(128, 128, stages=4, slabs=2, slots=2),
     _nvfp4(104, 128, stages=5, slabs=2),
     _nvfp4(80, 128, stages=6, slabs=2),
-    _nvfp4(64, 128, stages=4, slabs=4),
     _nvfp4(104, 64, stages=6, slabs=2),
-    _nvfp4(64, 64, stages=4, slabs=4),
+    _nvfp4(64, 128, stages=4, slabs=4),
     _nvfp4(48, 128, stages=4, slabs=4),
     _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
     _nvfp4(16, 128, stages=3, slabs=4, blocks_per_sm=2),

@@ -80,7 +80,7 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
                 x, w = family.operands(ternary, 197, 403, 656, "cuda", (), batch)
                 out, biases = torch.empty(197, 403).cuda(), family.biases(torch.ones(403).cuda())
                 bias = biases[0 if offsets is None else -1]
-                run_configs(family.call(x, w, out, **family.scales(x, w), bias=bias, offsets=offsets))
+                run_configs(family.call(x, w, out, **family.scales(x, w), **bias, offsets=offsets))
         """,
     )
 
