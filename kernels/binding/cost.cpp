@@ -12,39 +12,42 @@ namespace {
 // Fitted on an H100 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000, by
 // tools/fit_cost_model.py. The fit aims at the right ranking, so a constant alone is no measurement. Times
 // are in cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
-constexpr double start_us = 1.49;
-constexpr double pair_us = 0.381;
-constexpr double per_sharer_us = 0.149;
-constexpr double lockstep = 0.0118;
-constexpr double early_start_us = 0.668;
-constexpr double crowding = 0.0822;
-constexpr double pair_crowding = 0.198;
-constexpr double sitting_out = 0.788;
-constexpr double per_read_row = 1.17;
-constexpr double per_loaded_row = 0.493;
-constexpr double per_fetched_row = 2.46;
-constexpr double per_stage = 188;
-constexpr double per_promoted_col = 0.428;
-constexpr double per_scaled_col = 1.86;
-constexpr double per_copied_col = 1.25;
-constexpr double per_swapped_scaled_col = 3.17;
-constexpr double per_decoded_row = 4.38;
-constexpr double per_decoded_col = 10.5;
-constexpr double decoding_latency = 211;
-constexpr double load_latency = 1310;
-constexpr double per_tile = 1910;
-constexpr double per_output = 0.204;
-constexpr double per_swapped_output = 0.0487;
-constexpr double per_split = 987;
-constexpr double per_split_col = 5.22;
-constexpr double exposed_finish = 0.786;
-constexpr double l2_megabytes_per_us = 44.5;
-constexpr double memory_efficiency = 1.03;
-constexpr double unevenness = 0.198;
-constexpr double rereading = 0.538;
-constexpr double exposed_output = 0.179;
-constexpr double throttling = 0.193;
-constexpr double cycles_per_us = 2570;
+constexpr double start_us = 1.23;
+constexpr double pair_us = 0.305;
+constexpr double per_sharer_us = 0.12;
+constexpr double lockstep = 0.0103;
+constexpr double early_start_us = 0.601;
+constexpr double crowding = 0.0809;
+constexpr double pair_crowding = 0.236;
+constexpr double sitting_out = 1;
+constexpr double per_read_row = 1.25;
+constexpr double per_loaded_row = 0.569;
+constexpr double per_fetched_row = 2.25;
+constexpr double per_stage = 241;
+constexpr double per_promoted_col = 0.364;
+constexpr double per_scaled_col = 1.76;
+constexpr double per_copied_col = 1.19;
+constexpr double per_swapped_scaled_col = 2.61;
+constexpr double per_decoded_row = 4.67;
+constexpr double per_decoded_col = 8.37;
+constexpr double decoding_latency = 262;
+constexpr double load_latency = 1400;
+constexpr double shared_latency = 0.327;
+constexpr double per_store_round = 934;
+constexpr double per_tile = 1880;
+constexpr double per_output = 0.168;
+constexpr double per_swapped_output = 0.0631;
+constexpr double per_split = 601;
+constexpr double per_split_col = 4.67;
+constexpr double per_split_output = 0.0682;
+constexpr double exposed_finish = 0.647;
+constexpr double l2_megabytes_per_us = 97;
+constexpr double memory_efficiency = 1.1;
+constexpr double unevenness = 0.284;
+constexpr double rereading = 0.523;
+constexpr double exposed_output = 0.103;
+constexpr double throttling = 0.298;
+constexpr double cycles_per_us = 2800;
 
 // Planning takes hundreds of these, so their powers are ones that need no pow.
 template <class... Times>
@@ -101,9 +104,12 @@ double predict_microseconds(const Config& config, const Machine& machine) {
       firm_max(neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * per_read_row,
                neighbours * decoding,
                neighbours * ((x_rows + w_rows) * per_loaded_row + fetched_rows * per_fetched_row), chain,
-               load_latency / (traits.stages * stage_slabs));
-  const double finish = per_tile + rows * cols * (per_output + traits.swapped * per_swapped_output) +
-                        (cluster.k > 1 ? per_split + cols * cluster.k * per_split_col : 0);
+               load_latency * (1 + shared_latency * cluster.multicasts()) / (traits.stages * stage_slabs));
+  const double store_rounds = std::ceil(cols / 128);
+  const double finish =
+      per_tile + store_rounds * per_store_round +
+      rows * cols * (per_output + traits.swapped * per_swapped_output) +
+      (cluster.k > 1 ? per_split + cols * (cluster.k * per_split_col + rows * per_split_output) : 0);
   const int partners = cluster.m + cluster.n - 2;
   const double sm_cycles =
       turns * slabs * slab * (1 + partners * lockstep) + (turns - 1) * finish * exposed_finish;
