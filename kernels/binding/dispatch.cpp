@@ -88,6 +88,7 @@ Workload workload_of(const GemmCall& call, const Problem& problem, const GemmLay
           .w_group_scales = problem.w_scale.kind == ScaleShape::group,
           .x_scales_copyable = layout.x_groups_by_slab().has_value(),
           .has_vectors = layout.bias.data || layout.x_scale.row_stride || layout.w_scale.row_stride,
+          .blocked_scales = call.w_blocks && layout.w_blocks.layout == Nvfp4Layout::blocked,
           .permutes_k = call.x_blocks && !call.prepacked};
 }
 

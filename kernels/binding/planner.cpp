@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../abi/nvfp4.h"
 #include "cost.h"
 
 namespace pytk {
@@ -21,7 +22,8 @@ bool serves(const GemmTraits& traits, const Workload& work) {
   return traits.nvfp4 == work.nvfp4 && traits.x_type == work.x_type && traits.w_type == work.w_type &&
          traits.accumulation == work.accumulation && traits.w_transposed == work.w_transposed &&
          traits.permutes_k == work.permutes_k && (traits.swapped || !work.w_group_scales) &&
-         (work.x_scales_copyable || !traits.copies_scales) && !(work.has_vectors && traits.scalars_only);
+         (work.x_scales_copyable || !traits.copies_scales) && !(work.has_vectors && traits.scalars_only) &&
+         !(work.blocked_scales && atom_rows % traits.tile_n);
 }
 
 std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workload& work) {

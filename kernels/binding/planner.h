@@ -33,6 +33,7 @@ struct Workload {
   bool w_group_scales;     // each row of w has its own scales along K
   bool x_scales_copyable;  // the copy engine can fetch x's group scales
   bool has_vectors;        // a bias, or a scale for each row
+  bool blocked_scales;     // an NVFP4 w has them in atoms of 128 rows
   bool permutes_k;
   std::optional<ClusterShape> cluster;  // where a plan has set it
 

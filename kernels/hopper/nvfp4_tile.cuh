@@ -6,15 +6,15 @@
 
 namespace pytk {
 
+// With blocked scales it must lie in one row of atoms, which the planner sees to.
 template <int Rows, int Slabs>
 struct Nvfp4Tile {
   static constexpr int pitch = Slabs * nvfp4_slab / 2;
   static constexpr int slabs_in_box = linear_scale_box / 4;
-  static_assert(atom_rows % Rows == 0, "a tile must lie in one row of blocked atoms");
   static_assert(slabs_in_box % Slabs == 0, "a stage must lie in one box of linear scales");
 
   uint8_t codes[Rows * pitch];
-  uint8_t scales[slabs_in_box * atom_bytes];
+  uint8_t scales[std::max(slabs_in_box * atom_bytes, Rows* linear_scale_box)];
 
   // Where a tile begins in its matrix, and where that matrix's K ends.
   struct Origin {

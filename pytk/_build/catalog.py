@@ -82,6 +82,9 @@ _TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
 # NVFP4 weights are always wgmma's 64-row operand. A slab is 64 of K, and takes 36 bytes of each row of w.
 _nvfp4 = partial(Shape, swapped=True, slots=1)
 _NVFP4_WEIGHTS = [
+    _nvfp4(152, 192, stages=6, slots=2),
+    _nvfp4(128, 192, stages=7, slots=2),
+    _nvfp4(104, 192, stages=7, slots=2),
     _nvfp4(256, 128, stages=5, slots=2),
     _nvfp4(224, 128, stages=5, slots=2),
     _nvfp4(200, 128, stages=6, slots=2),
