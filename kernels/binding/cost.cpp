@@ -9,45 +9,46 @@
 namespace pytk {
 namespace {
 
-// Fitted on an H100 to tools/sweep_configs.py's timings of layer shapes from M = 1 to 5000, by
+// Fitted to tools/sweep_configs.py's timings of layer shapes on an H100 and an H200, by
 // tools/fit_cost_model.py. The fit aims at the right ranking, so a constant alone is no measurement. Times
 // are in cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
-constexpr double start_us = 1.23;
-constexpr double pair_us = 0.305;
-constexpr double per_sharer_us = 0.12;
-constexpr double lockstep = 0.0103;
-constexpr double early_start_us = 0.601;
-constexpr double crowding = 0.0809;
-constexpr double pair_crowding = 0.236;
+constexpr double start_us = 1.35;
+constexpr double pair_us = 0.311;
+constexpr double per_sharer_us = 0.0897;
+constexpr double lockstep = 0.00617;
+constexpr double early_start_us = 0.629;
+constexpr double crowding = 0.115;
+constexpr double pair_crowding = 0.267;
 constexpr double sitting_out = 1;
-constexpr double per_read_row = 1.25;
-constexpr double per_loaded_row = 0.569;
-constexpr double per_fetched_row = 2.25;
-constexpr double per_stage = 241;
-constexpr double per_promoted_col = 0.364;
-constexpr double per_scaled_col = 1.76;
-constexpr double per_copied_col = 1.19;
-constexpr double per_swapped_scaled_col = 2.61;
-constexpr double per_decoded_row = 4.67;
-constexpr double per_decoded_col = 8.37;
-constexpr double decoding_latency = 262;
-constexpr double load_latency = 1400;
-constexpr double shared_latency = 0.327;
-constexpr double per_store_round = 934;
-constexpr double per_tile = 1880;
-constexpr double per_output = 0.168;
-constexpr double per_swapped_output = 0.0631;
-constexpr double per_split = 601;
-constexpr double per_split_col = 4.67;
-constexpr double per_split_output = 0.0682;
-constexpr double exposed_finish = 0.647;
-constexpr double l2_megabytes_per_us = 97;
-constexpr double memory_efficiency = 1.1;
-constexpr double unevenness = 0.284;
-constexpr double rereading = 0.523;
-constexpr double exposed_output = 0.103;
-constexpr double throttling = 0.298;
-constexpr double cycles_per_us = 2800;
+constexpr double per_read_row = 1.17;
+constexpr double per_loaded_row = 0.625;
+constexpr double per_fetched_row = 1.93;
+constexpr double per_fresh_row = 4.37;
+constexpr double per_stage = 249;
+constexpr double per_promoted_col = 0.3;
+constexpr double per_scaled_col = 1.65;
+constexpr double per_copied_col = 1.06;
+constexpr double per_swapped_scaled_col = 2.44;
+constexpr double per_decoded_row = 4.8;
+constexpr double per_decoded_col = 8.53;
+constexpr double decoding_latency = 246;
+constexpr double load_latency = 1850;
+constexpr double shared_latency = 0.137;
+constexpr double per_store_round = 903;
+constexpr double per_tile = 1800;
+constexpr double per_output = 0.158;
+constexpr double per_swapped_output = 0.0566;
+constexpr double per_split = 526;
+constexpr double per_split_col = 4.7;
+constexpr double per_split_output = 0.0661;
+constexpr double exposed_finish = 0.672;
+constexpr double l2_megabytes_per_us = 99.9;
+constexpr double memory_efficiency = 1.14;
+constexpr double unevenness = 0.346;
+constexpr double rereading = 0.548;
+constexpr double exposed_output = 0.0688;
+constexpr double throttling = 0.312;
+constexpr double cycles_per_us = 2770;
 
 // Planning takes hundreds of these, so their powers are ones that need no pow.
 template <class... Times>
@@ -100,10 +101,13 @@ double predict_microseconds(const Config& config, const Machine& machine) {
                                            traits.swapped * per_swapped_scaled_col));
   const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
   const double fetched_rows = x_rows / cluster.n + w_rows / cluster.m;
+  // Rows of w that no other block has brought into L2 arrive more slowly.
+  const double fresh_rows = w_rows / std::max(1., patches * cluster.m / patch_cols / work.w_matrices());
   const double slab =
       firm_max(neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * per_read_row,
                neighbours * decoding,
                neighbours * ((x_rows + w_rows) * per_loaded_row + fetched_rows * per_fetched_row), chain,
+               neighbours * fresh_rows * per_fresh_row,
                load_latency * (1 + shared_latency * cluster.multicasts()) / (traits.stages * stage_slabs));
   const double store_rounds = std::ceil(cols / 128);
   const double finish =

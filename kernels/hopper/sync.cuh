@@ -43,8 +43,8 @@ PYTK_DEVICE bool elect_one() {
 // Orders this thread's ordinary shared-memory accesses before the copy engine's and wgmma's.
 PYTK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A kernel may start while the one before it in the stream still runs. No global memory may be read or
-// written before this call. The next kernel may start after it, so at most two overlap.
+// A kernel may start while the one before it in the stream still runs. Global memory may be prefetched into
+// L2 before this call, but not read or written. The next kernel may start after it, so at most two overlap.
 PYTK_DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 }
