@@ -137,16 +137,20 @@ struct Chunks {
 
   template <DType Type>
   PYTK_DEVICE static void stage_pair(uint32_t slot, int row, int col, float first, float second) {
-    uint2 pair{__float_as_uint(first), __float_as_uint(second)};
-    if constexpr (Bytes == 1) pair.x = pack_pair<Type>(first, second), pair.y = pair.x >> 8;
-    if constexpr (Swapped) {
-      element(slot + offset(col, row)) = pair.x;
-      element(slot + offset(col + 1, row)) = pair.y;
-    } else if constexpr (Bytes == 1) {
-      asm volatile("st.shared.b16 [%0], %1;" ::"r"(slot + offset(row, col)), "h"(uint16_t(pair.x))
+    // Floats are stored as floats. Cast to integers, they get a second set of registers and spill.
+    if constexpr (Bytes == 4 && Swapped) {
+      element<float>(slot + offset(col, row)) = first;
+      element<float>(slot + offset(col + 1, row)) = second;
+    } else if constexpr (Bytes == 4) {
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(slot + offset(row, col)), "f"(first), "f"(second)
                    : "memory");
+    } else if constexpr (Swapped) {
+      const uint32_t pair = pack_pair<Type>(first, second);
+      element(slot + offset(col, row)) = pair;
+      element(slot + offset(col + 1, row)) = pair >> 8;
     } else {
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(slot + offset(row, col)), "r"(pair.x), "r"(pair.y)
+      asm volatile("st.shared.b16 [%0], %1;" ::"r"(slot + offset(row, col)),
+                   "h"(uint16_t(pack_pair<Type>(first, second)))
                    : "memory");
     }
   }
