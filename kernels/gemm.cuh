@@ -228,7 +228,8 @@ struct gemm_template {
       Inputs::begin(args);
       Mainloop::begin(args.common.work, args.state.mainloop);
       args.state.held_stage = 0;
-      if constexpr (Mainloop::overwrites_sums) {
+      // ptxas keeps discarded sums alive through the epilogue, so a second whole tile would not fit.
+      if constexpr (Mainloop::overwrites_sums && !Epilogue::holds_whole_tile) {
         args.state.sums.discard();
       } else {
         args.state.sums = {};

@@ -12,7 +12,7 @@ struct FusedEpilogue : TileStoreEpilogue<Tile, Slots, Scaling<Tile, Plan::gated>
   using typename base::scaling;
   using values_type = Fragment<float, Tile::cols>;
   static constexpr FusedTraits fused{Plan::out, Plan::c, Plan::gated};
-  static constexpr bool exact = Plan::out == DType::int32;
+  static constexpr bool exact = Plan::out == DType::int32, holds_whole_tile = true;
 
   PYTK_DEVICE static void finish(const FusedGlobals& g, const TileWork& work, int warp, tma::Corner at,
                                  typename Tile::sums& sums, const typename scaling::factors& factors,
@@ -70,7 +70,9 @@ struct FusedEpilogue : TileStoreEpilogue<Tile, Slots, Scaling<Tile, Plan::gated>
     for (int first = 0; first < values_type::size; first += c_batch) {
       bits loaded[c_batch];
 #pragma unroll
-      for (int i = first; i < min(first + c_batch, values_type::size); ++i) {
+      for (int i = first; i < first + c_batch; ++i) {
+        // As the loop's bound, this would stop it unrolling, and `loaded` would go to local memory.
+        if (i >= values_type::size) continue;
         const int in_rows = i / 2 % 2 * 8, in_cols = i / 4 * 8 + i % 2;
         const int m = Tile::swapped ? in_cols : in_rows, tile_n = Tile::swapped ? in_rows : in_cols;
         const int n = Plan::gated ? tile_n / (2 * gate_run) * gate_run + tile_n % gate_run : tile_n;
@@ -82,8 +84,9 @@ struct FusedEpilogue : TileStoreEpilogue<Tile, Slots, Scaling<Tile, Plan::gated>
         asm volatile("" : "+l"(next));
       }
 #pragma unroll
-      for (int i = first; i < min(first + c_batch, values_type::size); ++i)
-        use(i, from_bits<Plan::c>(loaded[i - first]));
+      for (int i = first; i < first + c_batch; ++i) {
+        if (i < values_type::size) use(i, from_bits<Plan::c>(loaded[i - first]));
+      }
     }
   }
 

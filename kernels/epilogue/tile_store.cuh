@@ -17,6 +17,7 @@ struct TileStoreEpilogue {
   using scaling = Scaler;
   using values_type = Fragment<float, Tile::cols>;
   static constexpr FusedTraits fused{};
+  static constexpr bool holds_whole_tile = false;
 
   // `at` is the warp's corner in the output, and lies inside it.
   PYTK_DEVICE static void finish(const GemmGlobals& g, const TileWork& work, int warp, tma::Corner at,

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 
 import numpy as np
 import oracle
@@ -97,6 +98,14 @@ def test_the_planners_own_tiles_are_exact_and_do_not_spill(device):
     for m in (1, 30, 90, 129, 600, 2500) if device == "cuda" else (129,):
         for n in 272, 4112:
             check_on_ternary(plan, module, m, n, 1040, device)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("tile", [(128, 256), (128, 176)])
+@pytest.mark.parametrize("a_dtype", [E4M3, BF16, torch.int8], ids=str)
+def test_wide_tiles_with_an_fp32_d_stay_in_registers(a_dtype, tile):
+    log = pytk.GemmPlan(a_dtype, d_dtype=FP32, tile=tile).build().log
+    assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}
 
 
 @needs_nvcc
