@@ -208,12 +208,16 @@ def kittens_matmul(name):
     wanted = f"kernels/matmul/{name}/matmul.cu"
     places = [ROOT / "thunderkittens" / wanted, ROOT / "build/thunderkittens" / wanted]
     if not any(place.exists() for place in places):
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            tarfile.open(thunderkittens._download(Path(scratch))) as tar,
-        ):
-            member = next(member for member in tar if member.name.endswith(f"tk/{wanted}"))
-            thunderkittens.write_if_changed(places[1], tar.extractfile(member).read())
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                archive = thunderkittens._download(Path(scratch))
+            except Exception as error:  # a missing unearth, or any of the ways a network fails
+                pytest.fail(
+                    f"cannot fetch {wanted} ({error}); check out the submodule, or copy it to {places[1]}"
+                )
+            with tarfile.open(archive) as tar:
+                member = next(member for member in tar if member.name.endswith(f"tk/{wanted}"))
+                thunderkittens.write_if_changed(places[1], tar.extractfile(member).read())
     return next(place for place in places if place.exists())
 
 
