@@ -6,8 +6,6 @@ from inputs import ROOT, run_python
 
 from pytk._build.catalog import GemmKernel, T128x64
 
-pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
-
 FAULTS = {
     "none": ("gemm.cuh", "#pragma once", "#pragma once"),
     "the last column is dropped": ("epilogue/chunk.cuh", "n - at.col)", "n - at.col - 1)"),
@@ -28,6 +26,15 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_has_one_place_in_the_source(fault):
+    """This needs no GPU, so CI notices when a change to the kernels leaves a fault behind."""
+    name, old, _ = FAULTS[fault]
+    assert (ROOT / "kernels" / name).read_text().count(old) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path):
     mainloops = "promoted", "scaled", "scaled_by_copy"
