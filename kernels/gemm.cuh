@@ -151,6 +151,9 @@ struct gemm_template {
     if (args.task_iter == 0 || (helper_warps && warp > NUM_CONSUMER_WARPS)) {
       args.common.work = next_work(g, args.common.cursor, args.task_iter);
     } else {
+      // ThunderKittens' producers wait for the previous `finish` by parity, after a short task's last load.
+      // They would wait for ever if this task's came first, so the consumers are let go only now.
+      if (is_small && warp == NUM_CONSUMER_WARPS) args.scratch.briefing.publish();
       args.common.work = args.scratch.briefing.next;
       if (warp < NUM_CONSUMER_WARPS) args.scratch.briefing.release();
     }
@@ -217,6 +220,7 @@ struct gemm_template {
       args.scratch.briefing.write(
           args.task_iter, next_work(g, args.common.cursor, args.task_iter + 1),
           [&](auto& factors) { Epilogue::scaling::gather(g, args.common.work, factors); });
+      if (!is_small) args.scratch.briefing.publish();
     }
   };
 

@@ -21,12 +21,14 @@ struct Briefing {
     __syncwarp();
   }
 
-  // Every lane of the producer's warp calls this, once for each task.
+  // Every lane of the producer's warp calls these in turn, once for each task.
   template <class Write>
   PYTK_DEVICE void write(int task, const TileWork& next_work, Write write_factors) {
     kittens::wait(taken, task % 2u ^ 1);
     if (elect_one()) next = next_work;
     write_factors(factors);
+  }
+  PYTK_DEVICE void publish() {
     kittens::arrive(written);
     __syncwarp();
   }

@@ -1,0 +1,72 @@
+"""No kernel may hang or go wrong because a warp is late, as warps are on a GPU that processes share."""
+
+import pytest
+from edited_kernels import code_that_loads
+from inputs import ROOT, assert_runs
+
+from pytk._build import catalog
+from pytk._build.catalog import GemmKernel, Shape
+
+EDITS = [
+    ("gemm_launch.cuh", "#pragma once", f'#pragma once\n#include "{ROOT}/tests/gpu/late_warps.cuh"'),
+    ("gemm_launch.cuh", "KittensDriver<Template>", "KittensDriver<WithLateWarps<Template>>"),
+    ("gemm_launch.cuh", "OverlapDriver<Template,", "OverlapDriver<WithLateWarps<Template>,"),
+]
+
+# K is one stage, fewer than all the stages, and several rounds of them.
+DENSE = """
+        family = Family(E4M3, E4M3, VARIANT)
+        for k, (m, n, max_sms) in itertools.product((16, 656, 4200), [(403, 651, 8), (45, 139, None)]):
+            for ends in None, [0, 30, m]:
+                x, w = family.operands(ternary, m, n, k, "cuda", (), (3,) if ends else ())
+                scales, offsets = family.scales(x, w), ends and torch.tensor(ends).int().cuda()
+                exact = oracle.grouped_gemm(x, w, ends, **scales) if ends else oracle.gemm(x, w, **scales)[0]
+                call = family.call(x, w, **scales, offsets=offsets, max_sms=max_sms)
+                check_every_config(call, exact, torch.float32)
+"""
+NVFP4 = """
+        for k, (m, n, max_sms) in itertools.product((16, 656, 4176), [(403, 651, 8), (45, 139, None)]):
+            for x_type in torch.bfloat16, torch.uint8:
+                call, x, w = nvfp4_call(x_type, "linear", (), m, n, k, "cuda")
+                check_every_config(call._replace(max_sms=max_sms), oracle.gemm(x, w)[0], torch.float32)
+"""
+
+
+def e4m3(mainloop, *shapes):
+    return [GemmKernel("e4m3", "e4m3", mainloop, shape) for shape in shapes]
+
+
+# Each has both drivers, and between them they have every kind of helper warp.
+CASES = {
+    "plain": (DENSE, e4m3("promoted", catalog.T64x64_TWICE, catalog.S16x64, catalog.T192x128)),
+    "fast": (DENSE, e4m3("direct", catalog.T64x64, catalog.T64x128, catalog.T128x256)),
+    "block": (
+        DENSE,
+        e4m3("scaled", catalog.S32x64_TWICE, catalog.T128x64) + e4m3("scaled_by_copy", catalog.T128x96),
+    ),
+    "nvfp4": (
+        NVFP4,
+        [
+            GemmKernel(x_type, "nvfp4", "decoded", Shape(*tile, stages=4, slabs=2, slots=1, swapped=True))
+            for x_type, tile in (("bf16", (32, 128)), ("bf16", (104, 128)), ("nvfp4", (64, 128)))
+        ],
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+@pytest.mark.parametrize("case", CASES)
+def test_late_warps_change_nothing(case, tmp_path):
+    calls, kernels = CASES[case]
+    assert_runs(
+        f"""
+        {code_that_loads(tmp_path, kernels, EDITS)}
+        import faulthandler, itertools, oracle, torch
+        from every_kernel import Family, check_every_config, nvfp4_call
+        from inputs import E4M3, ternary
+        faulthandler.dump_traceback_later(120, exit=True)
+        VARIANT = {case!r}
+        {calls}
+        """
+    )
