@@ -281,7 +281,7 @@ struct gemm_template {
       tma::Corner at{work.col, work.row, work.batch};
       (Tile::swapped ? at.col : at.row) += 16 * args.common.warp;
       bool stores = at.row < work.end_row && at.col < g.n;
-      if (g.schedule.cluster.k > 1) {
+      if (SplitReduce<Tile>::possible && g.schedule.cluster.k > 1) {
         stores = SplitReduce<Tile>::template run<Mainloop::accumulation != Accumulation::direct>(
             g.schedule.cluster_size, stores, args.state.sums, args.scratch.split, args.finish);
       }

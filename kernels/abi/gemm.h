@@ -20,6 +20,10 @@ PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
 // share.
 PYTK_SHARED constexpr bool is_small_tile(int tile_m, int tile_n) { return tile_m * tile_n <= 64 * 64; }
 
+// The most columns of one wgmma, and the most rows of one box of the copy engine. A taller tile takes two
+// wgmma for each step, and runs only where blocks share the loading of x, so it never splits K.
+inline constexpr int max_piece = 256;
+
 enum class Accumulation : int32_t { direct, promoted, scaled };
 
 enum class Nvfp4Operands : int32_t { none, w, both };

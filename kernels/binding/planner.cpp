@@ -40,6 +40,7 @@ std::vector<ClusterShape> cluster_shapes(const GemmTraits& traits, const Workloa
   }
   const int most = work.may_split_k ? std::min(max_cluster_size, work.k_iters(traits)) : 1;
   for (int split = 2; split <= most; ++split) shapes.push_back({.k = split});
+  std::erase_if(shapes, [&](const ClusterShape& shape) { return traits.tile_m > shape.n * max_piece; });
   return shapes;
 }
 

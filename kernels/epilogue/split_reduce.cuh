@@ -17,7 +17,10 @@ struct SplitReduce {
   using sum_type = typename Tile::sum_type;
   static constexpr int quads = Tile::sums::size / 4;
 
+  static constexpr bool possible = Tile::tile_m <= max_piece;
+
   static constexpr int most_parts() {
+    if (!possible) return 1;
     int most = 0;
     for (int split = 2; split <= max_cluster_size; ++split)
       most = std::max(most, ceil_div(Tile::warps, split) * (split - 1));

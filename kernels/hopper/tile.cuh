@@ -5,7 +5,7 @@
 namespace pytk {
 
 // One block's share of the output, and how it maps onto wgmma. Operand a gives each warpgroup 64 rows and
-// operand b gives 16 to 256 columns. Swapped, a is w and b is x, so a few rows of x waste no arithmetic.
+// operand b gives the columns. Swapped, a is w and b is x, so a few rows of x waste no arithmetic.
 template <DType X, DType W, int TileM, int TileN, int Slabs, bool Swapped, bool WTransposed>
 struct Tile {
   static constexpr DType x_type = X, w_type = W;
@@ -21,7 +21,7 @@ struct Tile {
   using operand_a = Operand<Swapped && WTransposed>;
   using operand_b = Operand<!Swapped && WTransposed>;
 
-  static_assert(rows % 64 == 0 && cols >= 16 && cols <= 256 &&
+  static_assert(rows % 64 == 0 && cols >= 16 && cols <= 2 * max_piece &&
                     cols % (Swapped && X != DType::int8 ? 8 : 16) == 0,
                 "wgmma has no such shape");
   static_assert(size_of(X) == size_of(W), "x and w must have elements of one size");

@@ -19,6 +19,7 @@ struct DecodedMainloop : UnaidedMainloop {
   static constexpr bool frees_late = Stages > 3;
   static constexpr int slab_steps = nvfp4_slab / nvfp4_block;
   static constexpr int parts = std::max(2, Tile::slabs), part_steps = Tile::slabs * slab_steps / parts;
+  static constexpr int piece_cols = Tile::cols / ceil_div(Tile::cols, max_piece);
   static constexpr int registers = Tile::sums::size + 2 * 4 * part_steps;
 
   template <class Codes, class Release>
@@ -33,8 +34,11 @@ struct DecodedMainloop : UnaidedMainloop {
       fence_wgmma(weights, part_steps);
 #pragma unroll
       for (int step = 0; step < part_steps; ++step) {
-        wgmma_from_registers<type, Tile::cols>::issue(sums.at, weights[step].at,
-                                                      b.skip_rows(slab * Tile::cols).k_step(first + step));
+#pragma unroll
+        for (int col = 0; col < Tile::cols; col += piece_cols) {
+          wgmma_from_registers<type, piece_cols>::issue(
+              sums.at + col / 2, weights[step].at, b.skip_rows(slab * Tile::cols + col).k_step(first + step));
+        }
       }
       kittens::warpgroup::mma_commit_group();
       // wgmma reads its registers until it is done. This frees those of the part before.

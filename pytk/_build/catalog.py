@@ -82,9 +82,15 @@ _TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
 # NVFP4 weights are always wgmma's 64-row operand. A slab is 64 of K, and takes 36 bytes of each row of w.
 _nvfp4 = partial(Shape, swapped=True, slots=1)
 _NVFP4_WEIGHTS = [
+    _nvfp4(176, 192, stages=5, slots=2),
     _nvfp4(152, 192, stages=6, slots=2),
     _nvfp4(128, 192, stages=7, slots=2),
     _nvfp4(104, 192, stages=7, slots=2),
+    _nvfp4(80, 192, stages=5, slabs=2),
+    _nvfp4(64, 192, stages=6, slabs=2),
+    _nvfp4(48, 192, stages=7, slabs=2),
+    _nvfp4(320, 128, stages=4, slots=2),
+    _nvfp4(304, 128, stages=4, slots=2),
     _nvfp4(256, 128, stages=5, slots=2),
     _nvfp4(224, 128, stages=5, slots=2),
     _nvfp4(200, 128, stages=6, slots=2),
@@ -93,7 +99,9 @@ _NVFP4_WEIGHTS = [
     _nvfp4(128, 128, stages=4, slabs=2, slots=2),
     _nvfp4(104, 128, stages=5, slabs=2),
     _nvfp4(80, 128, stages=6, slabs=2),
+    _nvfp4(160, 64, stages=4, slabs=2, slots=2),
     _nvfp4(104, 64, stages=6, slabs=2),
+    _nvfp4(80, 64, stages=8, slabs=2),
     _nvfp4(64, 128, stages=4, slabs=4),
     _nvfp4(48, 128, stages=4, slabs=4),
     _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),

@@ -41,7 +41,7 @@ def _register_wrapper(half: str, cols: int) -> str:
     return f"""
 template <>
 struct wgmma_from_registers<DType::{half}, {cols}> {{
-  PYTK_DEVICE static void issue(float (&d)[{count}], const uint32_t (&a)[4], uint32_t b) {{
+  PYTK_DEVICE static void issue(float* d, const uint32_t (&a)[4], uint32_t b) {{
     asm volatile(
         "{{\\n.reg .b64 b;\\nmov.b64 b, {{%{count + 4}, {_HIGH_WORD}}};\\n"
         "wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{_PTX_TYPES[half]}.{_PTX_TYPES[half]} "

@@ -22,13 +22,13 @@ DENSE = """
                 scales, offsets = family.scales(x, w), ends and torch.tensor(ends).int().cuda()
                 exact = oracle.grouped_gemm(x, w, ends, **scales) if ends else oracle.gemm(x, w, **scales)[0]
                 call = family.call(x, w, **scales, offsets=offsets, max_sms=max_sms)
-                check_every_config(call, exact, torch.float32)
+                check(call, exact)
 """
 NVFP4 = """
         for k, (m, n, max_sms) in itertools.product((16, 656, 4176), [(403, 651, 8), (45, 139, None)]):
             for x_type in torch.bfloat16, torch.uint8:
                 call, x, w = nvfp4_call(x_type, "linear", (), m, n, k, "cuda")
-                check_every_config(call._replace(max_sms=max_sms), oracle.gemm(x, w)[0], torch.float32)
+                check(call._replace(max_sms=max_sms), oracle.gemm(x, w)[0])
 """
 
 
@@ -63,10 +63,15 @@ def test_late_warps_change_nothing(case, tmp_path):
         f"""
         {code_that_loads(tmp_path, kernels, EDITS)}
         import faulthandler, itertools, oracle, torch
-        from every_kernel import Family, check_every_config, nvfp4_call
+        from every_kernel import Family, check_every_config, configs, nvfp4_call
         from inputs import E4M3, ternary
         faulthandler.dump_traceback_later(120, exit=True)
-        VARIANT = {case!r}
+        VARIANT, ran = {case!r}, set()
+
+        def check(call, exact):
+            check_every_config(call, exact, torch.float32)
+            ran.update(config.kernel for config in configs(call))
         {calls}
+        assert ran == { {kernel.name for kernel in kernels} }, ran
         """
     )
