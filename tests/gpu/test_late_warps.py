@@ -1,5 +1,7 @@
 """No kernel may hang or go wrong because a warp is late, as warps are on a GPU that processes share."""
 
+import re
+
 import pytest
 from edited_kernels import code_that_loads
 from inputs import ROOT, assert_runs
@@ -52,6 +54,15 @@ CASES = {
         ],
     ),
 }
+
+
+@pytest.mark.nvcc
+def test_the_wrapper_reaches_both_drivers(tmp_path):
+    """This needs no GPU, so CI notices when a change to the kernels leaves the wrapper behind."""
+    code_that_loads(tmp_path, e4m3("direct", catalog.T64x64, catalog.T128x64), EDITS)
+    unit = (tmp_path / "unit.so").read_bytes()
+    assert re.search(rb"KittensDriver\w*WithLateWarps", unit)
+    assert re.search(rb"overlap_kernel\w*WithLateWarps", unit)
 
 
 @pytest.mark.gpu

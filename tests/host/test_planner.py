@@ -86,6 +86,12 @@ def test_the_families_reach_every_built_in_gemm():
     assert reached == {name for name in _C._kernel_names() if name.startswith("gemm")}
 
 
+def test_a_tile_too_tall_for_one_box_is_loaded_by_several_blocks():
+    call = nvfp4_call(torch.bfloat16, "linear", (), 600, 651, 1104, "cpu")[0]
+    tall = [config for config in _C._CheckedGemm(call).configs() if config.tile[0] > 256]
+    assert tall and all(config.tile[0] <= 256 * config.cluster[1] for config in tall)
+
+
 def test_the_skinny_cases_reach_every_skinny_kernel():
     reached = set()
     for (batch, m, n, _), x_type in itertools.product(SKINNY, NVFP4_X_TYPES[:2]):
