@@ -34,7 +34,6 @@ constexpr double per_decoded_col = 8.53;
 constexpr double decoding_latency = 246;
 constexpr double load_latency = 1850;
 constexpr double shared_latency = 0.137;
-constexpr double shared_fresh_scaled = 0.03;
 constexpr double per_store_round = 903;
 constexpr double per_tile = 1800;
 constexpr double per_output = 0.158;
@@ -135,13 +134,8 @@ double predict_microseconds(const Config& config, const Machine& machine) {
   // The share of its clusters that find room while a call like it still runs.
   const double room = machine.resident[config.kernel->info.blocks_per_sm][cluster.size()];
   const double starts_early = std::clamp(room / config.clusters - 1, 0., 1.);
-  const double total_us = start_us + cluster.multicasts() * (pair_us + partners * per_sharer_us) -
-                          starts_early * early_start_us + soft_max(sm_us, l2_us, memory_us) +
-                          finish / cycles_per_us;
-  // Where one wave's clusters span M, all of the w that they share comes from memory.
-  const bool shares_fresh_w =
-      cluster.m > 1 && turns == 1 && !work.groups && work.m <= cluster.m * traits.tile_m;
-  return total_us * (1 + shares_fresh_w * scaled * shared_fresh_scaled);
+  return start_us + cluster.multicasts() * (pair_us + partners * per_sharer_us) -
+         starts_early * early_start_us + soft_max(sm_us, l2_us, memory_us) + finish / cycles_per_us;
 }
 
 }  // namespace pytk
