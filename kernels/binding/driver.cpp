@@ -33,6 +33,21 @@ const Driver& driver() {
   return calls;
 }
 
+std::string driver_advice(int driver_version) {
+  const auto shown = [](int version) { return text(version / 1000, ".", version % 1000 / 10); };
+  const std::string versions = text("The NVIDIA driver supports CUDA ", shown(driver_version), ", and CUDA ",
+                                    shown(CUDA_VERSION), " built pytk");
+  if (driver_version >= 13000) return versions;
+  // NVIDIA's pip wheels have a compiler only for CUDA 13, so a machine with no toolkit gets that one.
+  return text(
+      versions,
+      ". This driver cannot run kernels from CUDA 13. Update it to 580 or later, or install CUDA 12.9's "
+      "compiler and build again in pytk's checkout:\n"
+      "  conda install -c conda-forge cuda-nvcc-impl=12.9\n"
+      "  CUDA_HOME=\"$CONDA_PREFIX\" pip install --force-reinstall --no-deps .\n"
+      "Keep CUDA_HOME set for plans and load_kernel");
+}
+
 void check(CUresult result, const char* doing) {
   if (result == CUDA_SUCCESS) return;
   const char* reason = nullptr;

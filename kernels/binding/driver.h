@@ -3,10 +3,13 @@
 
 #include <cuda.h>
 
+#include <string>
+
 namespace pytk {
 
 #define PYTK_DRIVER_CALLS(X)           \
   X(cuInit)                            \
+  X(cuDriverGetVersion)                \
   X(cuGetErrorString)                  \
   X(cuDeviceGet)                       \
   X(cuDeviceGetAttribute)              \
@@ -34,5 +37,8 @@ const Driver& driver();
 
 // Throws a RuntimeError that says what was being done.
 void check(CUresult result, const char* doing);
+
+// What to do when a driver that supports this CUDA version, such as 12080, cannot load a kernel.
+std::string driver_advice(int driver_version);
 
 }  // namespace pytk

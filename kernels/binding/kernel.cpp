@@ -48,8 +48,10 @@ void Kernel::prepare(const Device& device) const {
   if (device.ordinal < int(functions_.size()) && functions_[device.ordinal]) return;
   const RelaxedCapture relaxed;
   if (const int error = get_handle_(&handle_)) {
-    fail<RuntimeError>("pytk: CUDA error ", error, " while loading kernel ", info.name,
-                       ". The NVIDIA driver must support CUDA ", CUDA_VERSION / 1000, ", which built pytk");
+    int version = 0;
+    driver().cuDriverGetVersion(&version);
+    fail<RuntimeError>("pytk: CUDA error ", error, " while loading kernel ", info.name, ". ",
+                       driver_advice(version));
   }
   check(driver().cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, info.shared_bytes,
                                       handle_, device.handle),

@@ -227,5 +227,6 @@ PYBIND11_MODULE(_C, module) {
     for (const Kernel& kernel : builtin_kernels()) names.push_back(kernel.info.name);
     return names;
   });
+  module.def("_driver_advice", driver_advice);
   module.attr("_cuda_version") = CUDA_VERSION;
 }

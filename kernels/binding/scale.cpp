@@ -75,7 +75,7 @@ bool same_meaning(const ScaleShape& a, const ScaleShape& b) {
 }
 
 ScaleShape match(const Tensor& given, const ScaledOperand& operand, std::span<const Form> forms,
-                 const char* also) {
+                 const char* also, const char* keyword) {
   const Form* found = nullptr;
   ScaleShape shape;
   for (const Form& form : forms) {
@@ -86,7 +86,10 @@ ScaleShape match(const Tensor& given, const ScaledOperand& operand, std::span<co
     } else if (!same_meaning(shape, reading->shape) && given.numel() > 0) {
       fail<ValueError>(given.name, " has shape ", given.sizes.str(), ", which could mean ",
                        describe(*found, operand), " or ", describe(form, operand),
-                       "; reshape or expand it to a form that fits only one");
+
+                       keyword ? text("; say which with ", keyword, "=\"", kind_name(found->kind), "\" or ",
+                                      keyword, "=\"", kind_name(form.kind), "\"")
+                               : "; reshape or expand it to a form that fits only one");
     }
   }
   if (found) return shape;
@@ -110,11 +113,14 @@ ScaleShape read_scale_shape(const Tensor& scale, const ScaledOperand& operand, S
   if (scale.numel() == 1) return {};
   std::span<const Form> forms = whose == ScaleOf::x ? std::span<const Form>(x_forms) : w_forms;
   if (whose == ScaleOf::rows_of_w) forms = {forms.begin(), std::ranges::find(forms, group, &Form::kind)};
-  return match(scale, operand, forms, "one element");
+  const char* keyword = whose == ScaleOf::x   ? "x_granularity"
+                        : whose == ScaleOf::w ? "w_granularity"
+                                              : nullptr;
+  return match(scale, operand, forms, "one element", keyword);
 }
 
 ScaleShape read_bias_shape(const Tensor& bias, const ScaledOperand& w) {
-  return match(bias, w, bias_forms, "");
+  return match(bias, w, bias_forms, "", nullptr);
 }
 
 }  // namespace pytk

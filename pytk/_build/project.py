@@ -118,6 +118,15 @@ def _compiler_report(compiled: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _check_not_serialized(report: str, nvcc: Nvcc) -> None:
+    """ptxas only leaves a note where it runs wgmma one at a time, and pip would hide that."""
+    if notes := re.findall(r".*\(C75\d\d\).*serializ.*", report):
+        raise BuildError(
+            f"{nvcc.path} (CUDA {nvcc.version[0]}.{nvcc.version[1]}) serialised wgmma in {len(notes)} kernels, "
+            f"which would make them far slower. Set CUDA_HOME to another toolkit, such as 13.0.\n{notes[0]}"
+        )
+
+
 def build(root: Path) -> list[Path]:
     """Brings the products in the source tree up to date, and returns the files that a wheel must add."""
     nvcc, folder = require_nvcc(), root / "build"
@@ -134,6 +143,7 @@ def build(root: Path) -> list[Path]:
     _run_ninja(folder)
 
     report = "".join(_compiler_report(folder / f"{name}.o") for name in units)
+    _check_not_serialized(report, nvcc)
     libraries = [
         write_if_changed(PACKAGE / name, (folder / name).read_bytes(), 0o755)
         for name in (BUILTIN_UNIT.name, module)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from .files import BuildError
 
-OLDEST_CUDA = (12, 8)
+# 12.8's ptxas runs every kernel's wgmma one at a time (its note C7515), which makes them far slower.
+OLDEST_CUDA = (12, 9)
 NVCC_WHEELS = [
     f"nvidia-{name}==13.0.*" for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
 ]
@@ -82,7 +83,11 @@ def require_nvcc() -> Nvcc:
     if nvcc := find_nvcc():
         return nvcc
     wheels = " ".join(f"'{wheel}'" for wheel in NVCC_WHEELS)
-    raise BuildError(
-        f"found no working nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later (it also needs g++). "
-        f"Set CUDA_HOME, or run: pip install {wheels}"
+    raise BuildError(f"{no_nvcc()}. Set CUDA_HOME, or run: pip install {wheels}")
+
+
+def no_nvcc() -> str:
+    return (
+        f"pytk found no working nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later. It also needs g++, and "
+        "earlier versions serialise wgmma (ptxas's note C7515)"
     )

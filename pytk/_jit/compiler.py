@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytk._build.files import BuildError
-from pytk._build.toolchain import NVCC_FLAGS, OLDEST_CUDA, Nvcc, find_nvcc
+from pytk._build.toolchain import NVCC_FLAGS, Nvcc, find_nvcc, no_nvcc
 from pytk._jit.messages import APPENDIX, FOLDER, TEXT, compile_error
 from pytk._jit.source import Source, file_digest
 
@@ -99,8 +99,8 @@ def _jobs() -> int:
 def compile_unit(source: Source) -> Compiled:
     if (nvcc := find_nvcc()) is None:
         raise BuildError(
-            f"compiling {source.name} needs nvcc {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later and g++, and "
-            "pytk found no working pair. Set CUDA_HOME, or run: pip install 'pytk-kernels[nvcc]'"
+            f"compiling {source.name} needs nvcc, and {no_nvcc()}. "
+            "Set CUDA_HOME, or run: pip install 'pytk-kernels[nvcc]'"
         )
     parts = min(source.most_parts, _jobs())
     with tempfile.TemporaryDirectory(prefix="pytk-") as temporary, ThreadPoolExecutor(parts) as pool:

@@ -52,6 +52,6 @@ def warn_if_slow(log: str, name: str, stacklevel: int) -> None:
     spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
     notes = [f"it spills {spilled} bytes of registers for each thread"] if spilled else []
     # Such as serialised wgmma, or an ignored setmaxnreg.
-    notes += dict.fromkeys(re.findall(r"\(C75\d\d\) (.*?)(?: in (?:the )?function '\w+')?\.?$", log, re.M))
+    notes += dict.fromkeys(re.findall(r"(\(C75\d\d\) .*?)(?: in (?:the )?function '\w+')?\.?$", log, re.M))
     for note in notes:
         warnings.warn(f"{name}: {note}", KernelWarning, stacklevel=stacklevel + 1)
