@@ -1,8 +1,14 @@
 """Low-precision matrix multiplication on NVIDIA Hopper, from PyTorch."""
 
+# The private names here are those that pickles refer to.
 from pytk import nn
 from pytk._custom.kernel import Kernel, load_kernel
 from pytk._jit.messages import CompileError, KernelWarning
+from pytk._models.checkpoint.buffers import _fill_unsaved_buffers as _fill_unsaved_buffers
+from pytk._models.checkpoint.load import load_checkpoint
+from pytk._models.convert import quantize_model
+from pytk._models.hf import _new_saver as _new_saver
+from pytk._models.hf import from_pretrained
 from pytk._ops.explain import Explanation, explain
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
 from pytk._ops.nvfp4.gemm import nvfp4_gemm, nvfp4_gemv
@@ -12,8 +18,8 @@ from pytk._ops.nvfp4.quantize import dequantize_nvfp4, quantize_nvfp4
 from pytk._ops.quantize import dequantize, quantize
 from pytk._plan.module import GemmModule
 from pytk._plan.plan import GemmPlan
-from pytk.nn._checkpoint.load import load_checkpoint
-from pytk.nn._convert import quantize_model
+from pytk._tensor import QuantizedTensor, quantize_weight
+from pytk._tensor.tensor import _rebuild_quantized_tensor as _rebuild_quantized_tensor
 
 __all__ = [
     "CompileError",
@@ -23,11 +29,13 @@ __all__ = [
     "Kernel",
     "KernelWarning",
     "PackedNvfp4",
+    "QuantizedTensor",
     "dequantize",
     "dequantize_nvfp4",
     "explain",
     "fp8_gemm",
     "from_blocked_scales",
+    "from_pretrained",
     "gemm",
     "grouped_gemm",
     "load_checkpoint",
@@ -39,6 +47,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "quantize_nvfp4",
+    "quantize_weight",
     "to_blocked_scales",
 ]
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
 """Checks for the calls whose arguments Python reads. The GEMMs' are in the binding."""
 
+import math
 from numbers import Real
 
 import torch
@@ -32,7 +33,12 @@ def check_device(name: str, tensor: torch.Tensor, owner_name: str, owner: torch.
 
 def scale_as_tensor(name: str, scale: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:
     if isinstance(scale, (int, float, Real)) and not isinstance(scale, bool):
-        scale = torch.full((), float(scale), dtype=torch.float32, device=data.device)
+        # Beyond these bounds, float32 rounds a number to zero or to infinity.
+        if scale != 0 and (abs(scale) <= 2.0**-150 or 2.0**128 - 2.0**103 <= abs(scale) < math.inf):
+            raise ValueError(f"{name} is {scale!r}, which is outside float32's range")
+        largest = torch.finfo(torch.float32).max
+        number = math.copysign(largest, scale) if largest < abs(scale) < math.inf else float(scale)
+        scale = torch.full((), number, dtype=torch.float32, device=data.device)
     check_tensor(name, scale, WIDE_TYPES)
     assert isinstance(scale, torch.Tensor)
     check_device(name, scale, "data", data)

@@ -8,6 +8,8 @@ from typing import Any
 import pytk._C as _C
 from pytk._ops.call import FP8_GEMM, GEMM, GemmCall
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
+from pytk._ops.granularity import unambiguous_scales
+from pytk._ops.library import with_codes
 from pytk._ops.nvfp4.gemm import gemm_call, gemv_call, nvfp4_gemm, nvfp4_gemv
 
 
@@ -57,7 +59,10 @@ def _as_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         return GemmCall(*gemm_call(**bound.arguments))
     if fn is nvfp4_gemv:
         return GemmCall(*gemv_call(**bound.arguments))
-    return GemmCall(**bound.arguments, function=FP8_GEMM if fn is fp8_gemm else GEMM)
+    kinds = [bound.arguments.pop(name) for name in ("x_granularity", "w_granularity")]
+    call = GemmCall(**bound.arguments, function=FP8_GEMM if fn is fp8_gemm else GEMM)
+    x_scale, w_scale = unambiguous_scales(call.x, call.w, call.x_scale, call.w_scale, *kinds)
+    return with_codes(call._replace(x_scale=x_scale, w_scale=w_scale))
 
 
 def _describe(config: "_C._Config", path: str) -> Explanation:

@@ -5,6 +5,7 @@ from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
 from pytk._ops.call import FP8_GEMM, GEMM, GemmCall, Scale
+from pytk._ops.granularity import unambiguous_scales
 from pytk._ops.library import dispatch_gemm, general_path
 
 _C._set_general_path(general_path)
@@ -23,6 +24,8 @@ def fp8_gemm(
     fast_accum: bool = False,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    x_granularity: str | None = None,
+    w_granularity: str | None = None,
 ) -> torch.Tensor:
     """Computes `((x * x_scale) @ (w * w_scale).mT + bias) * out_scale`, rounded once.
 
@@ -39,7 +42,11 @@ def fp8_gemm(
         fast_accum: skip the promotion to fp32. Faster, but badly wrong on long one-signed sums.
         batch_invariant: make each row's bits independent of M.
         max_sms: use at most this many SMs.
+        x_granularity, w_granularity: "tensor", "row", "group" or "block", for a scale whose shape could mean
+            two of these.
     """
+    if x_granularity is not None or w_granularity is not None:
+        x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
     call = (x, w, out, x_scale, w_scale, bias, out_scale,
             out_dtype, fast_accum, batch_invariant, max_sms, FP8_GEMM, None, None, None, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
@@ -58,12 +65,16 @@ def gemm(
     fast_accum: bool = False,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    x_granularity: str | None = None,
+    w_granularity: str | None = None,
 ) -> torch.Tensor:
     """`fp8_gemm` for fp16, bf16, int8 and FP8 inputs.
 
     The default output type is the inputs' own for fp16 and bf16. For int8 it is int32, which is exact, or
     bf16 where a scale or a bias is given. Only FP8 has a less accurate mode for `fast_accum` to choose.
     """
+    if x_granularity is not None or w_granularity is not None:
+        x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
     call = (x, w, out, x_scale, w_scale, bias, out_scale,
             out_dtype, fast_accum, batch_invariant, max_sms, GEMM, None, None, None, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
@@ -83,6 +94,8 @@ def grouped_gemm(
     fast_accum: bool = False,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    x_granularity: str | None = None,
+    w_granularity: str | None = None,
 ) -> torch.Tensor:
     """`gemm` of each group of rows of `x` with its own matrix of `w`, in one launch.
 
@@ -95,6 +108,8 @@ def grouped_gemm(
     """
     if offsets is None:
         raise TypeError("offsets must be a torch.Tensor; got NoneType")
+    if x_granularity is not None or w_granularity is not None:
+        x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
     call = (x, w, out, x_scale, w_scale, bias, out_scale,
             out_dtype, fast_accum, batch_invariant, max_sms, GEMM, offsets, None, None, None)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)

@@ -6,6 +6,7 @@ import torch
 
 import pytk._C as _C
 from pytk._ops.call import GemmCall, Scale
+from pytk._ops.coded import CodedTensor, as_codes
 from pytk._ops.no_gradient import refuse_backward, refuse_tangents
 from pytk._ops.run import run_gemm
 
@@ -75,7 +76,18 @@ def _(out: torch.Tensor, *inputs: Any) -> None:
 refuse_backward(_gemm, "pytk's GEMM")
 
 
+def with_codes(call: GemmCall) -> GemmCall:
+    if not (isinstance(call.x, CodedTensor) or isinstance(call.w, CodedTensor)):
+        return call
+    x, w = (
+        as_codes(call.name_of("x"), call.x, call.x_scale),
+        as_codes(call.name_of("w"), call.w, call.w_scale),
+    )
+    return GemmCall(x, w, *tuple(call)[2:])
+
+
 def dispatch_gemm(call: GemmCall) -> torch.Tensor:
+    call = with_codes(call)
     out = call.out
     if out is None:
         return torch.ops.pytk.gemm(*_to_op_inputs(call))
@@ -93,7 +105,7 @@ def dispatch_gemm(call: GemmCall) -> torch.Tensor:
 
 def general_path(arguments: tuple[Any, ...], needs_dispatcher: bool) -> torch.Tensor:
     """Where the binding sends every eager call that is not one plain launch."""
-    call = GemmCall(*arguments)
+    call = with_codes(GemmCall(*arguments))
     if not needs_dispatcher:
         return run_gemm(call)
     refuse_tangents(call.tensors(), "pytk's GEMM")

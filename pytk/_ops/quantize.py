@@ -1,40 +1,13 @@
-"""pytk.quantize and pytk.dequantize: the checks, the shapes of scales and the torch.library ops."""
+"""pytk.quantize and pytk.dequantize: the checks and the torch.library ops."""
 
 import torch
 
 from pytk._ops import quantize_run
 from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, needs_dispatcher, scale_as_tensor
+from pytk._ops.coded import as_codes
+from pytk._ops.granularity import check_granularity, read_granularity
 from pytk._ops.no_gradient import refuse_backward
-from pytk._ops.quantize_run import GRANULARITIES, LARGEST, empty_results, scale_shape
-
-
-def _read_granularity(data: torch.Tensor, scale: torch.Tensor) -> tuple[str, torch.Tensor]:
-    """What a scale's shape means, and the scale in the shape that `quantize` gives that granularity."""
-    if scale.numel() == 1:
-        return "tensor", scale.reshape(())
-    given, leading = tuple(scale.shape), tuple(data.shape[:-1])
-    forms = {
-        name: [scale_shape(data.shape, name)]
-        for name, dims in GRANULARITIES.items()
-        if 0 < dims <= data.dim()
-    }
-    if "row" in forms:
-        rows = data.shape[:-1].numel()
-        forms["row"] += [leading, (*leading[:-1], 1, *leading[-1:]), (rows,), (rows, 1)]
-        forms["group"].append((rows, forms["group"][0][-1]))
-    matches = [name for name, shapes in forms.items() if given in shapes]
-    # Forms of one shape agree wherever they differ only in dimensions of size 1.
-    if matches and (forms[matches[0]][0] == forms[matches[-1]][0] or scale.numel() == 0):
-        return matches[0], scale.reshape(forms[matches[0]][0])
-    if matches:
-        raise ValueError(f"scale has shape {list(given)}, which could mean {' or '.join(matches)} scales")
-    if data.dim() == 3 and given in [(len(data),), (len(data), 1), (len(data), 1, 1)]:
-        return "row", scale.reshape(-1, 1, 1).expand(forms["row"][0])
-    allowed = "".join(f", {name} {list(shapes[0])}" for name, shapes in forms.items())
-    raise ValueError(
-        f"scale has shape {list(given)}; for data of shape {list(data.shape)} it must be one of: "
-        f"one element{allowed}"
-    )
+from pytk._ops.quantize_run import GRANULARITIES, LARGEST, empty_results
 
 
 @torch.library.custom_op("pytk::quantize", mutates_args=())
@@ -43,12 +16,16 @@ def _quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[to
 
 
 @torch.library.custom_op("pytk::dequantize", mutates_args=())
-def _dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return quantize_run.dequantize(data, *_read_granularity(data, scale), dtype)
+def _dequantize(
+    data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, granularity: str | None = None
+) -> torch.Tensor:
+    return quantize_run.dequantize(data, *read_granularity(data, scale, granularity), dtype)
 
 
 _quantize.register_fake(empty_results)
-_dequantize.register_fake(lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype))
+_dequantize.register_fake(
+    lambda data, scale, dtype, granularity=None: data.new_empty(data.shape, dtype=dtype)
+)
 refuse_backward(_quantize, "pytk.quantize")
 refuse_backward(_dequantize, "pytk.dequantize")
 
@@ -66,8 +43,7 @@ def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[tor
     """
     check_tensor("t", t, WIDE_TYPES)
     check_type("dtype", dtype, tuple(LARGEST))
-    if not isinstance(granularity, str) or granularity not in GRANULARITIES:
-        raise ValueError(f"granularity must be one of {', '.join(GRANULARITIES)}; got {granularity!r}")
+    check_granularity("granularity", granularity)
     if t.dim() < GRANULARITIES[granularity]:
         raise ValueError(
             f"t has shape {list(t.shape)}; {granularity} scales need {GRANULARITIES[granularity]} dimensions"
@@ -78,12 +54,22 @@ def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[tor
 
 
 def dequantize(
-    data: torch.Tensor, scale: torch.Tensor | float, dtype: torch.dtype = torch.float32
+    data: torch.Tensor,
+    scale: torch.Tensor | float,
+    dtype: torch.dtype = torch.float32,
+    *,
+    granularity: str | None = None,
 ) -> torch.Tensor:
-    """Returns `data * scale`, multiplied in fp32. The scale's shape says its kind, as in `fp8_gemm`."""
+    """Returns `data * scale`, multiplied in fp32.
+
+    The scale's shape says its kind, as in `fp8_gemm`. Where a shape could mean two, `granularity` says which.
+    """
+    data = as_codes("data", data, scale)
+    if granularity is not None:
+        check_granularity("granularity", granularity)
     check_tensor("data", data, tuple(LARGEST))
     check_type("dtype", dtype, WIDE_TYPES)
     scale = scale_as_tensor("scale", scale, data)
     if needs_dispatcher("pytk.dequantize", data, scale):
-        return torch.ops.pytk.dequantize(data, scale, dtype)
-    return quantize_run.dequantize(data, *_read_granularity(data, scale), dtype)
+        return torch.ops.pytk.dequantize(data, scale, dtype, granularity)
+    return quantize_run.dequantize(data, *read_granularity(data, scale, granularity), dtype)

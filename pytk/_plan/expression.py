@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,12 +83,30 @@ def _number(node: ast.Constant) -> _Term:
     return _Term(f"{value!s}f", lambda given: next(iter(given.values())).new_full((), float(value)))
 
 
+def _chain(comparisons: list[ast.cmpop]) -> _Operation | None:
+    """`a < b < c`. A lambda names each operand once, so nested chains cannot double the source at each level."""
+    links = [_OPERATORS[type(link)] for link in comparisons if type(link) in _OPERATORS]
+    if len(links) < len(comparisons):
+        return None
+    names = [f"v{index}" for index in range(len(links) + 1)]
+    parameters = ", ".join(f"float {name}" for name in names)
+    product = " * ".join(link.cuda.format(*pair) for link, pair in zip(links, pairwise(names), strict=True))
+    return _Operation(
+        f"[]({parameters}) {{{{ return {product}; }}}}({', '.join('{}' for _ in names)})",
+        lambda *values: math.prod(
+            link.plain(*pair) for link, pair in zip(links, pairwise(values), strict=True)
+        ),
+    )
+
+
 def _operation(node: ast.expr) -> tuple[_Operation | None, list[ast.expr]]:
     match node:
         case ast.BinOp(left, ast.Pow(), ast.Constant(2)):
             return _SQUARE, [left]
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             return _OPERATORS.get(type(op)), [left, right]
+        case ast.Compare(left, comparisons, others):
+            return _chain(comparisons), [left, *others]
         case ast.UnaryOp(sign, operand):
             return _OPERATORS.get(type(sign)), [operand]
         case ast.IfExp(test, body, orelse):
@@ -98,9 +117,16 @@ def _operation(node: ast.expr) -> tuple[_Operation | None, list[ast.expr]]:
     return None, []
 
 
-def _term(node: ast.expr, depth: int = 0) -> _Term:
-    if depth > _DEEPEST:
+def _check_depth(tree: ast.AST) -> None:
+    """Without recursion, and before anything that recurses."""
+    level = [tree]
+    for _ in range(_DEEPEST + 1):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if any(isinstance(child, ast.expr) for node in level for child in ast.iter_child_nodes(node)):
         raise ValueError(f"epilogue is nested more than {_DEEPEST} deep")
+
+
+def _term(node: ast.expr) -> _Term:
     if isinstance(node, ast.Constant):
         return _number(node)
     if isinstance(node, ast.Name) and node.id in _VARIABLES:
@@ -110,7 +136,7 @@ def _term(node: ast.expr, depth: int = 0) -> _Term:
     operation, operands = _operation(node)
     if operation is None or operation.cuda.count("{}") != len(operands):
         raise _refuse(node)
-    terms = [_term(operand, depth + 1) for operand in operands]
+    terms = [_term(operand) for operand in operands]
     return _Term(
         operation.cuda.format(*(term.cuda for term in terms)),
         lambda given: operation.plain(*(term.plain(given) for term in terms)),
@@ -121,15 +147,20 @@ class Epilogue:
     def __init__(self, given: Any) -> None:
         if not isinstance(given, str | None):
             raise TypeError(f"epilogue must be a str or None; got {given!r}")
-        text = "x" if given is None else NAMED.get(given.strip().lower(), " ".join(given.split()))
+        # It may span lines, as if in brackets. A comment ends with its line, and no string can hold a #.
+        text = "x" if given is None else " ".join(re.sub(r"#[^\r\n]*", "", given).split())
+        text = NAMED.get(text.lower(), text)
         if len(text) > _LONGEST:
             raise ValueError(f"epilogue has {len(text)} characters; the most is {_LONGEST}")
         try:
             tree = ast.parse(
                 re.sub(r"(?<![\w.])((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)f\b", r"\1", text), mode="eval"
             )
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        except (RecursionError, MemoryError):
+            raise ValueError(f"epilogue is nested more than {_DEEPEST} deep") from None
+        except (SyntaxError, ValueError) as error:
             raise ValueError(f"epilogue {given!r} is not a Python expression: {error}") from None
+        _check_depth(tree)
         self._term = _term(tree.body)
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & set(_VARIABLES)
         self.gated = bool(used - {"x"})

@@ -9,6 +9,7 @@ from pytk._custom import dispatch
 from pytk._jit.source import Source
 from pytk._ops.call import Scale
 from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor
+from pytk._ops.coded import as_codes
 from pytk._plan.design import Design
 from pytk._plan.run import Operands, run_plan
 
@@ -78,7 +79,7 @@ class GemmModule:
             out: D. It is allocated if absent, and may be C itself.
             A_scale, B_scale: numbers, or tensors of one element or one for each row of A or column of B.
         """
-        design = self._design
+        design, A, B = self._design, as_codes("A", A, A_scale), as_codes("B", B, B_scale)
         _check_operand("A", A, design.a, A)
         _check_operand("B", B, design.b, A)
         *leading, m, n = shape = _product_shape(A, B)

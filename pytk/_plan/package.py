@@ -2,12 +2,40 @@
 release runs it. Its kernels are compiled when it is first imported, against the pytk that is installed."""
 
 import re
+from importlib import metadata
 from pathlib import Path
 
 from pytk._build.files import write_if_changed
 from pytk._jit.source import digest
 
 _FORMAT = 1
+# Wherever the package is installed, these are too.
+_NEEDED_MODULES = {
+    *("pip", "setuptools", "pkg_resources", "wheel", "einops", "filelock", "tqdm", "torchgen", "functorch"),
+    *("triton", "nvidia", "cuda", "sympy", "mpmath", "networkx", "jinja2", "markupsafe", "fsspec"),
+    "typing_extensions",
+}
+
+
+def _distribution(name: str) -> str:
+    """pip replaces any distribution of the same name, and ignores case and runs of underscores in it."""
+    plain = re.sub(r"_+", "-", name.strip("_").lower())
+    suffix = "" if plain.replace("-", "_") == name else f".{digest(name.encode())[:8]}"
+    return f"pytk-plan-{plain}{suffix}"
+
+
+def _check_module_is_free(name: str) -> None:
+    """pip would write the package over another distribution's files without a word."""
+    owners = [
+        owner
+        for owner in metadata.packages_distributions().get(name, [])
+        if not any(file.name == f"{name}_kernel.cu" for file in metadata.files(owner) or [])
+    ]
+    if owners or name in _NEEDED_MODULES:
+        raise ValueError(
+            f"name {name!r} is a module of the distribution {(owners or [name])[0]}, which installing the "
+            "package would overwrite; choose another"
+        )
 
 
 def _files(name: str, arguments: list[str], source: str) -> dict[str, str]:
@@ -27,7 +55,7 @@ run = plan.build(Path(__file__).with_name("{name}_kernel.cu")).run
     setup = f"""from setuptools import setup
 
 setup(
-    name="{name.strip("_")}",
+    name="{_distribution(name)}",
     version="1.0",
     packages=["{name}"],
     package_data={{"{name}": ["*.cu", "*.cuh"]}},
@@ -49,6 +77,7 @@ def _is_as_emitted(path: Path) -> bool:
 
 
 def write_package(folder: Path, name: str, arguments: list[str], source: str, overwrite: bool) -> Path:
+    _check_module_is_free(name)
     files = {folder / path: text for path, text in _files(name, arguments, source).items()}
     for path in files:
         if blocking := [part for part in path.parents if part.exists() and not part.is_dir()]:

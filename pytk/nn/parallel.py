@@ -9,48 +9,32 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 
+from pytk._tensor.split import Split
 from pytk.nn._linear import Linear, convert
-from pytk.nn._schemes import SCHEMES
+from pytk.nn._slot import plain_bias
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 
 
-def _copy_from_rank(layer: Linear, mesh: DeviceMesh, rank: int) -> None:
-    for tensor in (*layer.buffers(), *layer.parameters()):
-        if not tensor.is_meta:
-            # Collectives do not take every type, but they all take bytes.
-            dist.broadcast(tensor.detach().view(-1).view(torch.uint8), group=mesh.get_group(), group_src=rank)
-
-
 def _keep_shard(layer: Linear, mesh: DeviceMesh, dim: int, source_rank: int | None) -> None:
-    scheme, sizes = SCHEMES[layer.scheme], [layer.out_features, layer.in_features]
-    name = ("out_features", "in_features")[dim]
-    if mesh.ndim != 1 or layer._shard:
-        raise ValueError("a layer is sharded once, over a mesh of one dimension")
-    length, left_over = divmod(sizes[dim], mesh.size())
-    if left_over:
-        raise ValueError(f"{name} is {sizes[dim]}, which {mesh.size()} ranks cannot share evenly")
-    if mesh.size() > 1 and length % scheme.block[dim]:
-        raise ValueError(
-            f"{name} is {sizes[dim]}, and shards of {length} would cut a scale block: "
-            f"{layer.scheme} needs a multiple of {scheme.block[dim]}"
-        )
+    if mesh.ndim != 1 or layer._shard or layer._is_sharded():
+        raise ValueError("a layer is sharded once, over a mesh of one dimension, and before fully_shard")
+    split = Split(mesh, Shard(dim))
+    split.check(layer.weight._store.format, layer.weight._store.shape)
     if not layer.weight.is_meta:
         layer.to(mesh.device_type)
-    if source_rank is not None:
-        _copy_from_rank(layer, mesh, source_rank)
-    start = mesh.get_local_rank() * length
-    convert(layer, layer.scheme, scheme.part(layer._weights(), sizes[0], sizes[1], dim, start, length))
-    setattr(layer, name, length)
-    if dim == 0 and layer.bias is not None:
-        layer.bias = torch.nn.Parameter(
-            layer.bias.detach()[start : start + length].clone(), layer.bias.requires_grad
-        )
-    # Keys differ by rank, so no checkpoint can take one rank's shard for another's.
+    if source_rank is not None and not layer.weight.is_meta:
+        dist.broadcast(layer.weight.detach(), group=mesh.get_group(), group_src=source_rank)
+    convert(layer, split.share(layer.weight._store), layer.weight.dtype)
+    if layer.bias is not None:
+        # As a DTensor, so that norms of gradients count every rank's share, and a shared bias once.
+        placement = Shard(0) if dim == 0 else Replicate()
+        bias = distribute_tensor(layer.bias.detach(), mesh, [placement], src_data_rank=source_rank)
+        layer.bias = torch.nn.Parameter(bias, layer.bias.requires_grad)
     layer._shard = f"{('column', 'row')[dim]}_shard_{mesh.get_local_rank()}_of_{mesh.size()}."
-    layer._adds_bias = dim == 0
+    layer._split, layer._adds_bias = split, dim == 0
 
 
 @dataclass(frozen=True)
@@ -76,9 +60,8 @@ class _Exchange:
         out = DTensor.from_local(local, self.mesh, [layout], run_check=False)
         out = out.redistribute(placements=self.output_layouts)
         if not self.by_columns and layer.bias is not None:
-            out = out + DTensor.from_local(
-                layer.bias.to(local.dtype), self.mesh, [Replicate()], run_check=False
-            )  # type: ignore[assignment]
+            bias = plain_bias(layer.bias).to(local.dtype)
+            out = out + DTensor.from_local(bias, self.mesh, [Replicate()], run_check=False)  # type: ignore[assignment]
         return out.to_local() if self.use_local_output else out
 
 

@@ -66,8 +66,9 @@ def test_it_survives_copies_moves_and_casts(scheme, device, tmp_path):
 
 
 @every_scheme
-def test_a_state_dict_in_format_1_still_loads(scheme, device):
-    stored = safetensors.torch.load_file(ROOT / "tests/stored/linear_v1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_dict_still_loads(scheme, version, device):
+    stored = safetensors.torch.load_file(ROOT / f"tests/stored/linear_v{version}.safetensors")
     layer = pytk.nn.Linear(144, 20, device=device, scheme=scheme)
     layer.load_state_dict(
         {name.split(".")[1]: t for name, t in stored.items() if name.startswith(f"{scheme}.")}
@@ -86,7 +87,10 @@ def test_a_float_layers_state_is_quantised_as_it_loads(scheme):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": torch.tensor([2, 0, 136, 272])}, "version 2"),
+        ({"format": torch.tensor([3, 0, 136, 272, 0])}, "version 3"),
+        ({"format": torch.tensor([2, 0, 136, 272])}, "no header of version 2"),
+        ({"format": torch.tensor([2, 9, 136, 272, 0])}, "a scheme that this pytk does not know"),
+        ({"format": torch.tensor([1, 0, 136, 272]), "weight": torch.ones(136, 272)}, "weight's dtype must be"),
         ({"format": None}, "version none"),
         ({"format": torch.tensor([1, 2, 136, 272])}, r"saved as int8 \[136, 272\]; the layer is fp8"),
         ({"weight": torch.ones(136, 272, dtype=torch.int8)}, "weight's dtype must be torch.float8_e4m3fn"),

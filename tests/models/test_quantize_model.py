@@ -39,7 +39,7 @@ def test_hooks_and_shared_layers_stay():
     layer.register_forward_hook(lambda *_: calls.append(1))
     model = pytk.quantize_model(torch.nn.Sequential(layer, layer), "int8")
     model(torch.ones(16))
-    assert model[0] is model[1] is layer and layer.weight.dtype == torch.int8 and calls == [1, 1]
+    assert model[0] is model[1] is layer and layer.weight.scheme == "int8" and calls == [1, 1]
 
 
 def test_an_error_leaves_the_model_as_it_was():

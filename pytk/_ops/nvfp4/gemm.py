@@ -7,6 +7,7 @@ from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
 from pytk._ops.call import NVFP4_GEMM, NVFP4_GEMV, GemmCall, Scale
+from pytk._ops.coded import CodedTensor, as_codes
 from pytk._ops.library import dispatch_gemm
 from pytk._ops.nvfp4.packed import PackedNvfp4
 
@@ -20,6 +21,8 @@ def gemm_call(
         if w_scale is not None:
             raise TypeError("w_scale must be None, since a w from pack_nvfp4 holds its own scales")
         w, w_scale, packed_shape = w._codes, w._scales, w._matrix_shape
+    elif isinstance(w, CodedTensor):
+        w, packed_shape = as_codes("w", w, w_scale), tuple(w.shape[-2:])
     return (x, w, out, None, global_scale, bias, None, out_dtype, False, batch_invariant, max_sms,
             NVFP4_GEMM, None, x_scale, w_scale, packed_shape)  # fmt: skip
 
@@ -70,7 +73,7 @@ def nvfp4_gemm(
 def prepacked_gemm(
     x: Any, codes: Any, scales: Any, global_scale: Any, bias: Any, out_dtype: Any, shape: tuple[int, int]
 ) -> torch.Tensor:
-    """For a layer, which keeps a PackedNvfp4's tensors as its buffers."""
+    """For a quantised weight, which keeps a PackedNvfp4's tensors itself."""
     call = (x, codes, None, None, global_scale, bias, None, out_dtype, False, False, None,
             NVFP4_GEMM, None, None, scales, shape)  # fmt: skip
     return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)

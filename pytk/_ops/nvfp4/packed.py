@@ -7,10 +7,11 @@ import torch
 from einops import rearrange
 
 from pytk._ops.checks import check_device, check_tensor
+from pytk._ops.coded import as_codes
 from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, linear_scales, padded_bytes, round_up, two_to_a_byte
 
 _VERSION = 1
-_PIECE_ROWS, _SLAB = 16, 64
+PIECE_ROWS, SLAB = 16, 64
 _PLAIN_CODES = "... (piece half quad) (slab chunk pair lane high)"
 _PACKED_CODES = "... piece (slab quad lane chunk half high pair)"
 _CODE_AXES = {"half": 2, "quad": 8, "chunk": 2, "pair": 4, "lane": 4, "high": 2}
@@ -27,7 +28,7 @@ def _move_nibbles(codes: torch.Tensor, source: str, target: str) -> torch.Tensor
 
 def packed_shapes(n: int, k: int) -> list[tuple[int, int]]:
     """Of one matrix's codes and scales."""
-    pieces, values = round_up(n, _PIECE_ROWS) // _PIECE_ROWS, round_up(k, _SLAB) * _PIECE_ROWS
+    pieces, values = round_up(n, PIECE_ROWS) // PIECE_ROWS, round_up(k, SLAB) * PIECE_ROWS
     return [(pieces, values // 2), (pieces, values // BLOCK)]
 
 
@@ -60,6 +61,7 @@ class PackedNvfp4:
             or set(state) != {"header", "codes", "scales"}
         ):
             raise ValueError(f"state is damaged: its header is {header} and its keys are {sorted(state)}")
+        state = {**state, "codes": as_codes("codes", state["codes"], state["scales"])}
         self._codes, self._scales = state["codes"], state["scales"]
         self._matrix_shape = n, k = header[1], header[2]
         for name, dtype, shape in zip(
@@ -129,11 +131,11 @@ def pack_nvfp4(w: torch.Tensor, w_scale: torch.Tensor) -> PackedNvfp4:
     scales = linear_scales(w, w_scale, ("w", "w_scale"))
     if w.dim() not in (2, 3):
         raise ValueError(f"w must be [N, K/2] or [L, N, K/2]; got shape {list(w.shape)}")
-    scales = padded_bytes(scales.detach(), _PIECE_ROWS, _SLAB // BLOCK)
+    scales = padded_bytes(scales.detach(), PIECE_ROWS, SLAB // BLOCK)
     scales = rearrange(scales, f"{_PLAIN_SCALES} -> {_PACKED_SCALES}", **_SCALE_AXES)
     state = {
         "header": torch.tensor([_VERSION, w.shape[-2], 2 * w.shape[-1]], device="cpu"),
-        "codes": _move_nibbles(padded_bytes(w, _PIECE_ROWS, _SLAB // 2), _PLAIN_CODES, _PACKED_CODES),
+        "codes": _move_nibbles(padded_bytes(w, PIECE_ROWS, SLAB // 2), _PLAIN_CODES, _PACKED_CODES),
         "scales": scales.contiguous().view(SCALE_TYPE),
     }
     return PackedNvfp4(state)

@@ -2,6 +2,7 @@
 
 from pytk.compat.cutlass import emit, epilogue, op
 from pytk.compat.cutlass._types import DataType, LayoutType, OpcodeClass
+from pytk.compat.cutlass.emit import pytorch
 from pytk.compat.cutlass.op import Gemm
 
-__all__ = ["DataType", "Gemm", "LayoutType", "OpcodeClass", "emit", "epilogue", "op"]
+__all__ = ["DataType", "Gemm", "LayoutType", "OpcodeClass", "emit", "epilogue", "op", "pytorch"]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class TileDescription:
     threadblock_shape: Sequence[int] | None = None
     cluster_shape: Sequence[int] | None = None
     stages: int | None = None
+    # Taken and not used: on Hopper the tile decides the warps.
+    warp_count: Sequence[int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +98,17 @@ class Gemm:
         return self._plan.epilogue or epilogue.identity
 
     @activation.setter
-    def activation(self, activation: str) -> None:
-        named = {"identity": epilogue.identity, "hardswish": epilogue.hardswish}
-        named |= {"sigmoid": epilogue.sigmoid, "tanh": epilogue.tanh}
-        self._plan = dataclasses.replace(self._plan, epilogue=named.get(activation, activation))
+    def activation(self, activation: str | tuple[Any, ...]) -> None:
+        function, *arguments = activation if isinstance(activation, tuple) and activation else (activation,)
+        if function in ("identity", "hardswish", "sigmoid", "tanh", "leaky_relu"):
+            function = getattr(epilogue, function)
+        if function == epilogue.leaky_relu:
+            if len(arguments) != 1 or not isinstance(arguments[0], Real):
+                raise ValueError("leaky_relu needs its slope: set activation to (leaky_relu, slope)")
+            function = epilogue.leaky_relu.format(float(arguments[0]))
+        elif arguments:
+            raise ValueError(f"activation {function!r} takes no argument; got {arguments}")
+        self._plan = dataclasses.replace(self._plan, epilogue=function)  # type: ignore[arg-type]
 
     def activations(self) -> list[str]:
         return epilogue.get_activations()
@@ -121,6 +131,11 @@ class Gemm:
         self._plan = self._with_tile(description or TileDescription())
 
     def _with_tile(self, given: TileDescription | Mapping[str, Any]) -> GemmPlan:
+        known = [field.name for field in dataclasses.fields(TileDescription)]
+        if isinstance(given, Mapping) and (absent := [key for key in given if key not in known]):
+            raise ValueError(
+                f"tile_description has {absent[0]!r}, which is absent in pytk; it takes {', '.join(known)}"
+            )
         tile = dataclasses.replace(self.tile_description, **given) if isinstance(given, Mapping) else given
         # To CUTLASS, 0 stages means as many as fit.
         settings = {
@@ -175,7 +190,7 @@ class Gemm:
         if missing := [name for name in "ABD" if given[name] is None]:
             raise ValueError(f"{missing[0]} was passed neither to run nor to the constructor")
         module = self._modules[self.compile(print_module=print_module)]
-        with _on_stream(stream):
+        with _on_stream(stream, given["D"]):
             *operands, d = (_as_tensor(given[name]) for name in "ABCD")
             module.run(*operands, given["alpha"], given["beta"], out=d)  # type: ignore[misc]
             if isinstance(given["D"], np.ndarray):
@@ -192,10 +207,15 @@ def _as_tensor(operand: Any) -> Any:
     return torch.from_numpy(operand.copy("K")).to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _on_stream(stream: Any) -> contextlib.AbstractContextManager[Any]:
+def _on_stream(stream: Any, d: Any) -> contextlib.AbstractContextManager[Any]:
     """Takes torch's streams and raw handles."""
-    if stream is None:
+    device = d.device if isinstance(d, torch.Tensor) else None
+    if stream is None or not (device.type == "cuda" if device else torch.cuda.is_available()):
         return contextlib.nullcontext()
+    if isinstance(stream, torch.cuda.Stream):
+        return torch.cuda.stream(stream)
+    # 0 is CUDA's default stream, but ExternalStream would take it as a request for a new one.
+    handle = int(stream)
     return torch.cuda.stream(
-        stream if isinstance(stream, torch.cuda.Stream) else torch.cuda.ExternalStream(int(stream))
+        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
     )

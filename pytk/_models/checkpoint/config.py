@@ -1,11 +1,15 @@
 """Which of pytk's schemes a checkpoint's configuration allows. Each layer's tensors then say which it has."""
 
 import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytk.nn._checkpoint.files import read_json, section
+from pytk._formats import format_named
+from pytk._models.checkpoint.files import read_json, section
 
+# Of what pytk adds to a compressed-tensors configuration.
+RECORD_VERSION = 1
 _MODELOPT = {"FP8": "fp8", "FP8_PER_CHANNEL_PER_TOKEN": "fp8", "NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4"}
 # By type, bits, strategy, and the size of a group or block.
 _COMPRESSED_TENSORS = {
@@ -26,6 +30,14 @@ _FORMATS = (
 )
 
 
+@dataclass(frozen=True)
+class Description:
+    schemes: set[str]
+    # From pytk's own checkpoints: the schemes of layers that are stored as floats, and exact global scales.
+    float_layers: dict[str, str] = field(default_factory=dict)
+    global_scales: dict[str, float] = field(default_factory=dict)
+
+
 def _unsupported(what: str, supported: Any) -> ValueError:
     return ValueError(f"the checkpoint uses {what}, which pytk does not support; it takes {supported}")
 
@@ -38,12 +50,21 @@ def _fp8(config: dict[str, Any]) -> set[str]:
     return {"fp8-block" if config.get("weight_block_size") else "fp8"}
 
 
+def _check_modelopt_layout(settings: dict[str, Any]) -> None:
+    if settings.get("swap_weight_nibbles"):
+        raise _unsupported("swap_weight_nibbles", "codes with the even k in the low nibble")
+    if (layout := settings.get("checkpoint_weight_scale_layout")) not in (None, "linear"):
+        raise _unsupported(f"checkpoint_weight_scale_layout {layout!r}", "'linear'")
+
+
 def _modelopt(config: dict[str, Any]) -> set[str]:
     layers = [config]
     if config.get("quant_algo") == "MIXED_PRECISION":
         listed = section(config.get("quantized_layers"), "quantized_layers")
         layers = [section(layer, name) for name, layer in listed.items()]
     schemes = set()
+    for settings in config, *layers:
+        _check_modelopt_layout(settings)
     for layer in layers:
         if (scheme := _MODELOPT.get(str(layer.get("quant_algo")))) is None:
             raise _unsupported(f"quant_algo {layer.get('quant_algo')!r}", ", ".join(_MODELOPT))
@@ -53,7 +74,7 @@ def _modelopt(config: dict[str, Any]) -> set[str]:
     return schemes
 
 
-def _group_scheme(name: str, group: dict[str, Any]) -> str:
+def _group_scheme(name: str, group: dict[str, Any], is_own: bool) -> str:
     weights = section(group["weights"], f"the weights of {name}")
     strategy = weights.get("strategy")
     size = {"block": "block_structure", "group": "group_size", "tensor_group": "group_size"}.get(
@@ -66,7 +87,7 @@ def _group_scheme(name: str, group: dict[str, Any]) -> str:
         raise _unsupported(f"'{kind}' weights in {name}", ", ".join(_COMPRESSED_TENSORS))
     if not weights.get("symmetric", True):
         raise _unsupported(f"asymmetric weights in {name}", "symmetric ones")
-    if _COMPRESSED_TENSORS[kind] != "nvfp4" and not group.get("input_activations"):
+    if _COMPRESSED_TENSORS[kind] != "nvfp4" and not (is_own or group.get("input_activations")):
         warnings.warn(
             f"{name} quantises only weights, but pytk's 8-bit layers quantise activations too", stacklevel=5
         )
@@ -86,29 +107,46 @@ def _compressed_tensors(config: dict[str, Any]) -> set[str]:
     schemes = set()
     for name, group in groups.items():
         if group.get("weights"):
-            schemes.add(_group_scheme(name, group))
+            schemes.add(_group_scheme(name, group, "pytk" in config))
     for part in (config, *groups.values()):
         if part.get("format") not in _FORMATS:
             raise _unsupported(f"the format {part['format']!r}", ", ".join(filter(None, _FORMATS)))
     return schemes
 
 
-def allowed_schemes(folder: Path) -> set[str]:
-    model = read_json(folder / "config.json")
+def _record(config: dict[str, Any]) -> tuple[dict[str, str], dict[str, float]]:
+    record = section(config.get("pytk"), "the pytk record")
+    if record and record.get("version") != RECORD_VERSION:
+        raise ValueError(
+            f"the checkpoint's pytk record has version {record.get('version')!r}, and this pytk reads version "
+            f"{RECORD_VERSION}; upgrade pytk"
+        )
+    float_layers, global_scales = (section(record.get(key), key) for key in ("float_layers", "global_scales"))
+    if not all(isinstance(value, float) for value in global_scales.values()):
+        raise ValueError("global_scales in the checkpoint's pytk record must all be numbers")
+    return {name: format_named(scheme).scheme for name, scheme in float_layers.items()}, global_scales
+
+
+def describe(config_file: Path | None, modelopt_file: Path | None) -> Description | None:
+    """Reads config.json and hf_quant_config.json. It gives None if they describe no quantisation."""
+    model = read_json(config_file)
     config = section(
         model.get("quantization_config")
         or section(model.get("text_config"), "text_config").get("quantization_config")
         or model.get("compression_config"),
         "quantization_config",
     )
-    modelopt = section(read_json(folder / "hf_quant_config.json").get("quantization"), "quantization")
+    exported = read_json(modelopt_file)
+    modelopt = section(exported.get("quantization"), "quantization")
     method = config.get("quant_method") or ("modelopt" if modelopt or "quant_algo" in config else None)
     if method is None:
-        raise ValueError(
-            f"{folder} has no quantization_config in config.json, and no hf_quant_config.json. "
-            "Load an unquantised model as usual, and call quantize_model"
-        )
+        return None
     readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}
     if str(method) not in readers:
         raise _unsupported(f"quant_method {method!r}", ", ".join(readers))
-    return readers[method](config | modelopt if method == "modelopt" else config)
+    if method == "modelopt":
+        for settings in config, exported:
+            _check_modelopt_layout(settings)
+    return Description(
+        readers[method](config | modelopt if method == "modelopt" else config), *_record(config)
+    )

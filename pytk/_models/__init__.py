@@ -1,0 +1,1 @@
+"""Whole models: quantising them, and loading and saving their checkpoints."""

@@ -1,0 +1,1 @@
+"""Quantised safetensors checkpoints, pytk's own and other libraries'."""

@@ -1,0 +1,156 @@
+"""pytk.load_checkpoint. It reads and checks everything first, and only then changes the model."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from pytk._models.checkpoint.buffers import unsaved_buffers
+from pytk._models.checkpoint.config import describe
+from pytk._models.checkpoint.files import Tensors, shard_paths
+from pytk._models.checkpoint.layers import NOT_NEEDED, LayerReader, listed
+from pytk._models.convert import Model, adapt_owners
+from pytk._models.hf import is_transformers_model
+from pytk._models.selection import check_model
+from pytk._tensor import QuantizedTensor
+from pytk._tensor.store import Store, lasting
+from pytk.nn._linear import Linear, convert
+
+Change = Callable[[], object]
+# Where a tensor stands: its full name, its module and its name there.
+Place = tuple[str, torch.nn.Module, str]
+
+
+def _replace(places: list[Place], old: torch.Tensor, value: torch.Tensor) -> None:
+    if not old.is_meta and old.device == value.device:
+        # An optimiser may hold the tensor, and a captured graph its address.
+        if old.dtype == value.dtype and old.is_contiguous() and not old.is_inference():
+            old.copy_(value)
+        else:
+            old.data = value
+        return
+    new = torch.nn.Parameter(value, old.requires_grad) if isinstance(old, torch.nn.Parameter) else value
+    for _, module, name in places:
+        setattr(module, name, new)
+
+
+def _set_weight(layer: Any, store: Store, name: str) -> None:
+    if isinstance(layer, Linear):
+        layer.weight = QuantizedTensor._over(store, layer.weight.dtype)
+    else:
+        convert(layer, store, layer.weight.dtype, name)
+
+
+class _Loader:
+    def __init__(
+        self, reader: LayerReader, device: torch.device | None, is_fp32: Callable[[str], object]
+    ) -> None:
+        self.reader, self.tensors, self.device, self.is_fp32 = reader, reader.tensors, device, is_fp32
+        layers = set(reader.layers.values())
+        # Tied tensors stand in several places, and a checkpoint may hold any of their names.
+        self.plain: dict[torch.Tensor, list[Place]] = defaultdict(list)
+        for owner, module in reader.model.named_modules(remove_duplicate=False):
+            prefix = f"{owner}." if owner else ""
+            if isinstance(module, Linear) and (module._shard or module._is_sharded() or module not in layers):
+                raise ValueError(f"{prefix}weight is already quantised or sharded; load into a fresh model")
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                is_replaced = module in layers and name == "weight"
+                if tensor is not None and not is_replaced and name not in module._non_persistent_buffers_set:
+                    self.plain[tensor].append((prefix + name, module, name))
+        missing = [
+            places[0][0] for places in self.plain.values() if not any(p[0] in self.tensors for p in places)
+        ]
+        if missing:
+            raise ValueError(f"the checkpoint has no tensor {listed(missing)}")
+
+    def _device_for(self, old: torch.Tensor) -> torch.device:
+        return self.device or (torch.device("cpu") if old.is_meta else old.device)
+
+    def _plain_value(self, old: torch.Tensor, places: list[Place]) -> torch.Tensor:
+        name, *others = [name for name, _, _ in places if name in self.tensors]
+        value = self.tensors.take(name)
+        if value.shape != old.shape:
+            raise ValueError(f"{name} has shape {list(value.shape)}; the model needs {list(old.shape)}")
+        for other in others:
+            if not torch.equal(self.tensors.take(other), value):
+                raise ValueError(f"the model ties {name} to {other}, but they differ in the checkpoint")
+        dtype = torch.float32 if old.is_floating_point() and self.is_fp32(name) else old.dtype
+        return value.to(self._device_for(old), dtype, copy=True)
+
+    def changes(self) -> Iterator[Change]:
+        for old, places in self.plain.items():
+            yield partial(_replace, places, old, self._plain_value(old, places))
+        for name, layer in self.reader.layers.items():
+            yield partial(_set_weight, layer, self.reader.read(name, self._device_for(layer.weight)), name)
+
+    def buffer_changes(self) -> Iterator[Change]:
+        for module, name, value in unsaved_buffers(self.reader.model):
+            yield partial(setattr, module, name, value.to(self._device_for(module.get_buffer(name))))
+
+
+def _prepare(
+    model: Any, path: Path, device: torch.device | None, stack: ExitStack
+) -> tuple[_Loader, list[Change]]:
+    description = describe(path / "config.json", path / "hf_quant_config.json")
+    tensors = Tensors(shard_paths(path), stack)
+    renamed: Callable[[str], str] = str
+    is_fp32: Callable[[str], object] = lambda name: False  # noqa: E731
+    changes: list[Change] = []
+    if is_transformers_model(model):
+        from pytk._models.hf.names import Renamer, kept_in_fp32, stored_generation_config
+
+        renamer = Renamer(model)
+        renamer.reshape(tensors, renamer.rename(tensors))
+        renamed, is_fp32 = renamer.layer, kept_in_fp32(model)
+        if generation := stored_generation_config(model, path):
+            changes.append(partial(setattr, model, "generation_config", generation))
+    reader = LayerReader(model, tensors, description, renamed)
+    if not (description or reader.layers):
+        raise ValueError(
+            f"{path} has no quantization_config in config.json, and no hf_quant_config.json. "
+            "Load an unquantised model with pytk.from_pretrained and a scheme, or as usual and call quantize_model"
+        )
+    reader.check_floats()
+    return _Loader(reader, device, is_fp32), changes
+
+
+def load_checkpoint(
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    progress: bool = True,
+) -> Model:
+    """Loads a quantised safetensors checkpoint into `model`, in place, and returns the model.
+
+    It reads FP8 block (DeepSeek, Qwen), compressed-tensors, ModelOpt and pytk's own checkpoints. Their
+    quantised layers become `pytk.nn.Linear`. After any error the model is as it was. For a transformers
+    model, `from_pretrained` is simpler.
+
+    Args:
+        model: the unquantised architecture. It may be on the meta device.
+        device: where to put the tensors. By default each stays where it is, and meta tensors go to the CPU.
+        progress: show a bar on standard error.
+    """
+    check_model(model)
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise FileNotFoundError(f"{path} is not a folder")
+    with ExitStack() as stack, lasting():
+        loader, changes = _prepare(model, path, None if device is None else torch.device(device), stack)
+        changes += loader.buffer_changes()
+        total = len(loader.plain) + len(loader.reader.layers)
+        changes += tqdm(loader.changes(), "loading", total, unit="tensor", disable=not progress)
+        if unused := sorted(name for name in loader.tensors.unused if not NOT_NEEDED.fullmatch(name)):
+            warnings.warn(f"the model has no place for {listed(unused)}", stacklevel=2)
+        for change in changes:
+            change()
+    adapt_owners(model)
+    return model

@@ -1,0 +1,237 @@
+"""pytk's quantiser for transformers' loader.
+
+transformers reads, renames, casts, places and shards every tensor. Each layer waits for its weight and becomes
+a quantised layer as that arrives. transformers is told that the checkpoint is not quantised, since it then
+loads one tensor at a time, and casts each to the type of its place in the model.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import WeightRenaming
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from pytk._formats import FORMATS
+from pytk._models.checkpoint.config import Description
+from pytk._models.checkpoint.files import Tensors
+from pytk._models.checkpoint.layers import COMPANIONS, NOT_NEEDED, LayerReader
+from pytk._models.convert import adapt_owners
+from pytk._models.hf.names import Renamer
+from pytk._models.hf.saving import Saver, forget_quantization
+from pytk._models.selection import Selection
+from pytk._tensor import QuantizedTensor
+from pytk._tensor.store import Store
+from pytk.nn._accelerate import offloaded_weights
+from pytk.nn._linear import convert, is_conv1d
+from pytk.nn._slot import as_parameter, is_dtensor
+
+_METHOD = "pytk"
+
+
+@dataclass
+class Job:
+    name: str
+    scheme: str | None
+    skip: list[str]
+    description: Description | None
+    files: ExitStack
+
+    def __deepcopy__(self, memo: Any) -> "Job":
+        return self
+
+
+@register_quantization_config(_METHOD)
+class LoadingConfig(QuantizationConfigMixin):
+    """It lives only while a model loads. No checkpoint names this method."""
+
+    def __init__(self, job: Job) -> None:
+        self.quant_method, self.job = _METHOD, job
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD, "scheme": self.job.scheme}
+
+
+class _Waiting(dict[str, Any]):
+    """A float layer's `_parameters`, until transformers puts the loaded weight there."""
+
+    arrive: Callable[[Any], None]
+
+    def __setitem__(self, name: str, new: Any) -> None:
+        if name == "weight" and getattr(new, "_is_hf_initialized", False) and not new.is_meta:
+            return self.arrive(new)
+        super().__setitem__(name, new)
+
+
+@dataclass
+class _Layer:
+    name: str
+    module: Any
+    scheme: str
+    like: torch.Tensor  # the float weight, on the meta device
+    has_codes: bool  # in the checkpoint
+
+
+@register_quantizer(_METHOD)
+class Loader(Saver):
+    def __init__(self, quantization_config: LoadingConfig, **options: Any) -> None:
+        super().__init__()
+        self.quantization_config, self.job, self.pre_quantized = (
+            quantization_config,
+            quantization_config.job,
+            False,
+        )
+        self.waiting: dict[str, _Layer] = {}
+        self.selection: Selection | None = None
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Any = None, **options: Any
+    ) -> None:
+        self.model = model
+        self.paths = [Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")]
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.distribution = getattr(model.config, "distributed_config", None)
+        if (getattr(self.distribution, "fsdp_size", None) or 1) > 1:
+            raise ValueError(
+                "pytk.from_pretrained takes no fsdp_size; load the model, then call fully_shard on it"
+            )
+        if self.job.description and not self.paths:
+            raise ValueError(
+                f"{self.job.name} is quantised, and pytk reads such checkpoints only as safetensors"
+            )
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *model: Any) -> list[Any]:
+        """The first hook that knows how the checkpoint's keys are renamed."""
+        tensors, renamer = Tensors(self.paths, self.job.files), Renamer(self.model, weight_conversions)
+        renamer.rename(tensors)
+        self.reader = LayerReader(self.model, tensors, self.job.description, renamer.layer)
+        self.reader.check_floats()
+        for layer in self._layers():
+            self._wait_for(layer)
+        self.ignored = self.model._keys_to_ignore_on_load_unexpected
+        if self.reader.layers:
+            patterns = [rf"\.({COMPANIONS.pattern}|pytk_\w+)$", f"^({NOT_NEEDED.pattern})$"]
+            self.model._keys_to_ignore_on_load_unexpected = {*(self.ignored or ()), *patterns}
+        self.renaming = WeightRenaming(r"\.weight_packed$", ".weight")
+        return [self.renaming, *weight_conversions]
+
+    def _layers(self) -> list[_Layer]:
+        job, reader = self.job, self.reader
+        if reader.layers:
+            schemes = {name: reader.scheme_of(name) for name in reader.layers}
+            if job.skip or job.scheme not in (None, *schemes.values()):
+                raise ValueError(
+                    f"{job.name} is already quantised, as {' and '.join(sorted({*schemes.values()}))}, and runs "
+                    "as it is stored; leave out scheme and skip"
+                )
+            return [
+                _Layer(name, m, schemes[name], m.weight, reader.has_codes(name))
+                for name, m in reader.layers.items()
+            ]
+        if job.scheme is None:
+            raise ValueError(f"{job.name} has no quantised layer; pass a scheme, one of {', '.join(FORMATS)}")
+        tied = self.model.all_tied_weights_keys
+        self.selection = Selection(self.model, job.scheme, job.skip, {*tied, *tied.values()})
+        return [_Layer(name, m, job.scheme, m.weight, False) for name, m in self.selection.layers.items()]
+
+    def _wait_for(self, layer: _Layer) -> None:
+        module = layer.module
+        if layer.has_codes:
+            # With the codes' own shape and type in their place, transformers neither casts nor refuses them.
+            module.weight = as_parameter(self.reader.like_codes(layer.name))
+            module.weight._is_hf_initialized = True
+        vars(module)["_parameters"] = waiting = _Waiting(module._parameters)
+        waiting.arrive = partial(self._arrive, layer)
+        if self.distribution is not None:
+            # Tensor parallelism keeps the forward that it finds, and the layer's class is yet to change.
+            module.forward = partial(_forward, module)
+        self.waiting[f"{layer.name}.weight"] = layer
+
+    def _arrive(self, layer: _Layer, given: Any) -> None:
+        del self.waiting[f"{layer.name}.weight"]
+        if not is_dtensor(given):
+            convert(layer.module, self._store(layer, given.detach()), layer.like.dtype, layer.name)
+        else:
+            self._arrive_sharded(layer, given)
+        layer.module.weight._is_hf_initialized = True
+
+    def _store(self, layer: _Layer, given: torch.Tensor, is_whole: bool = True) -> Store:
+        if layer.name in self.reader.layers:
+            return self.reader.read(layer.name, given.device, given if is_whole else None)
+        if given.shape != layer.like.shape:
+            raise ValueError(
+                f"{layer.name}.weight has shape {list(given.shape)}; the model needs {list(layer.like.shape)}"
+            )
+        return Store.of_values(FORMATS[layer.scheme], given, is_conv1d(layer.module), f"{layer.name}.weight")
+
+    def _arrive_sharded(self, layer: _Layer, given: Any) -> None:
+        """The whole weight is quantised or read first, so the shards have the scales that one GPU would."""
+        from torch.distributed.tensor import Shard
+
+        from pytk._tensor.collectives import gathered, spread
+        from pytk._tensor.split import Split
+
+        whole = (
+            self._store(layer, given._local_tensor, False)
+            if layer.has_codes
+            else self._store(layer, gathered(given))
+        )
+        (placement,) = given.placements
+        split = Split(given.device_mesh, Shard(placement.dim - 1) if given.dim() == 3 else placement)
+        try:
+            convert(layer.module, split.share(whole), layer.like.dtype, layer.name)
+        except ValueError as error:
+            raise ValueError(f"{layer.name}: {error}") from None
+        local: QuantizedTensor = layer.module.weight.detach()
+        layer.module._parameters["weight"] = as_parameter(
+            spread(local, split.mesh, [split.placement], whole.shape)
+        )
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if (layer := self.waiting.get(param_name)) is None:
+            return param.element_size()
+        parts = FORMATS[layer.scheme].empty(layer.like.shape, "meta").present()
+        return sum(part.nbytes for part in parts.values()) / max(param.numel(), 1)
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        for layer in self.waiting.values():
+            self._settle(layer)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            # transformers leaves this check to the quantiser.
+            if self.shapes.get(name, tensor.shape) != tensor.shape:
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}; the model needs {list(self.shapes[name])}"
+                )
+        # From here on it is the same as a model from quantize_model.
+        model._keys_to_ignore_on_load_unexpected = self.ignored
+        model._weight_conversions = [
+            entry for entry in model._weight_conversions if entry is not self.renaming
+        ]
+        for name in ("is_quantized", "quantization_method", "hf_quantizer"):
+            vars(model).pop(name, None)
+        forget_quantization(model.config)
+        adapt_owners(model)
+        if self.selection is not None:
+            self.selection.report(progress=True, stacklevel=1)
+        return model
+
+    def _settle(self, layer: _Layer) -> None:
+        """Its weight never arrived: it stays on disk, or is new and so presumably there to be trained."""
+        module = layer.module
+        vars(module)["_parameters"] = dict(module._parameters)
+        if not module.weight.is_meta:
+            return
+        store = Store.of_values(FORMATS[layer.scheme], layer.like, is_conv1d(module), layer.name)
+        convert(module, store, layer.like.dtype, layer.name)
+        if layer.has_codes and (source := offloaded_weights(module)) is not None:
+            self.job.files.pop_all()  # the layer reads them on each call
+            source.read_weight = partial(self.reader.read, layer.name, torch.device("cpu"))
+
+
+def _forward(module: Any, *arguments: Any, **options: Any) -> Any:
+    return type(module).forward(module, *arguments, **options)

@@ -1,0 +1,26 @@
+"""How a quantised weight enters the calls that take codes and scales as separate arguments."""
+
+from typing import Any
+
+import torch
+
+
+class CodedTensor(torch.Tensor):
+    """The base of `pytk.QuantizedTensor`, by which the calls below it recognise one."""
+
+
+@torch.library.custom_op("pytk::codes", mutates_args=())
+def _codes(weight: torch.Tensor) -> torch.Tensor:
+    raise TypeError("only a QuantizedTensor has codes, and it answers this op itself")
+
+
+def as_codes(name: str, operand: Any, scale: object) -> Any:
+    """A quantised weight's codes, if its scale comes beside it. Any other operand is returned as it is."""
+    if not isinstance(operand, CodedTensor):
+        return operand
+    if scale is None:
+        raise TypeError(
+            f"{name} is a pytk.QuantizedTensor, whose codes mean nothing without their scale. Pass the layer's "
+            f"weight_scale too, or use {name}.dequantize() for the values or {name}.parts() for the codes"
+        )
+    return torch.ops.pytk.codes(operand.detach())

@@ -1,0 +1,317 @@
+"""pytk.QuantizedTensor and pytk.quantize_weight."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytk._formats import FORMATS, Parts, format_named
+from pytk._formats.base import as_integers
+from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, scale_as_tensor
+from pytk._ops.coded import CodedTensor
+from pytk._tensor.callers import FSDP, called_from
+from pytk._tensor.store import FLOAT_TYPES, Store, lasting
+
+_PICKLE_VERSION = 1
+_set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+
+def _part(name: str) -> property:
+    """torch's tracers reach a subclass's inner tensors as attributes."""
+    index = Parts._fields.index(name)
+
+    def replace_part(self: "QuantizedTensor", part: torch.Tensor) -> None:
+        self._store.parts = self._store.parts._replace(**{name: part})
+
+    return property(lambda self: self._store.parts[index], replace_part)
+
+
+class QuantizedTensor(CodedTensor):
+    """A weight of shape `[N, K]` or `[E, N, K]`, stored as codes and scales.
+
+    To torch it is a tensor of the float values that these stand for. Reading it dequantises, and writing to
+    it or to a view of it quantises, in the same memory. `quantize_weight` and `from_parts` make one.
+    """
+
+    # Saved files name the class, so the name must outlive any move of this module.
+    __module__ = "pytk"
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    # pytk._tensor.dispatch sets __torch_dispatch__.
+    _store: Store
+    _data, _scale, _global_scale = map(_part, Parts._fields)
+
+    def __new__(cls, *arguments: Any, requires_grad: bool | None = None) -> Any:
+        """accelerate puts a value in a module as `type(old)(value, requires_grad=...)`. This marks the value,
+        so that the layer that receives it knows it for a new weight."""
+        if len(arguments) != 1 or requires_grad is None:
+            raise TypeError("make a QuantizedTensor with pytk.quantize_weight or QuantizedTensor.from_parts")
+        parameter = torch.nn.Parameter(arguments[0], requires_grad)
+        parameter._is_new_weight = True  # type: ignore[attr-defined]
+        return parameter
+
+    def __init__(self, *arguments: Any, requires_grad: bool | None = None) -> None:
+        pass
+
+    @classmethod
+    def _over(
+        cls, store: Store, dtype: torch.dtype, shape: Sequence[int] | None = None,
+        strides: Sequence[int] | None = None, offset: int | None = None,
+    ) -> "QuantizedTensor":  # fmt: skip
+        """The store's dense tensor, or the view of it that has this shape, strides and offset."""
+        shape = store.dense_shape if shape is None else shape
+        with torch.inference_mode(False):
+            tensor = torch.Tensor._make_wrapper_subclass(
+                cls, shape, strides, offset, dtype=dtype, device=store.parts.data.device
+            )
+        tensor._store = store
+        return tensor
+
+    @staticmethod
+    def from_parts(
+        scheme: str,
+        data: torch.Tensor,
+        scale: torch.Tensor | float,
+        *,
+        zero_point: torch.Tensor | None = None,
+        global_scale: torch.Tensor | float | None = None,
+        group_size: int | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        in_features: int | None = None,
+        transposed: bool = False,
+    ) -> "QuantizedTensor":
+        """A weight from codes and scales in the plain layout. They are copied, and kept exactly.
+
+        Args:
+            dtype: the float type that the weight stands for.
+            in_features: K, where `data` is padded to a whole scale block.
+            transposed: the weight is `[K, N]`, though `data` has a row for each of the N outputs.
+        """
+        format = format_named(scheme)
+        _check_group_size(scheme, group_size)
+        check_type("dtype", dtype, FLOAT_TYPES)
+        if zero_point is not None:
+            raise TypeError(f"zero_point must be None, since {scheme} is symmetric")
+        if not isinstance(data, torch.Tensor):
+            raise TypeError(f"data must be a torch.Tensor; got {type(data).__name__}")
+        given = {"scale": scale, "global_scale": global_scale}
+        scales: Any = {n: scale_as_tensor(n, s, data) if isinstance(s, Real) else s for n, s in given.items()}
+        *leading, k = format.check_plain(plain := Parts(data, **scales))
+        if in_features is not None:
+            padded = format.unpack(format.empty((1, in_features), "meta"), (1, in_features)).data.shape[1]
+            if padded != data.shape[-1]:
+                raise ValueError(f"in_features is {in_features}, but data has {k} values in a row")
+            k = in_features
+        with lasting():
+            parts = format.pack(plain, (*leading, k))
+        return QuantizedTensor._over(Store(format, parts, (*leading, k), bool(transposed)), dtype)
+
+    @property
+    def scheme(self) -> str:
+        return self._store.format.scheme
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:  # type: ignore[override]
+        """The values as a plain tensor, in `dtype` or else in this tensor's type."""
+        check_type("dtype", self.dtype if dtype is None else dtype, FLOAT_TYPES)
+        return torch.ops.pytk.dequantize_weight(self.detach(), dtype or self.dtype)
+
+    def parts(self) -> dict[str, Any]:
+        """The arguments with which `from_parts` makes this weight again, bit for bit."""
+        store = self._store
+        if not self._is_whole() or type(store) is not Store:
+            raise ValueError(f"this is a view or a shard of {store.name}, and only a whole weight has parts")
+        plain = store.format.unpack(store.parts, store.shape)
+        parts = {"scheme": self.scheme, **plain._asdict(), "zero_point": None, "group_size": None}
+        if store.format.check_plain(plain.map(lambda part: part.to("meta"))) != store.shape:
+            parts["in_features"] = store.shape[-1]
+        return parts | {"dtype": self.dtype} | ({"transposed": True} if store.transposed else {})
+
+    def _is_whole(self) -> bool:
+        return self.shape == self._store.dense_shape and self.is_contiguous() and self.storage_offset() == 0
+
+    def _like(self, store: Store, dtype: torch.dtype | None = None) -> "QuantizedTensor":
+        return self._over(store, dtype or self.dtype, self.shape, self.stride(), int(self.storage_offset()))
+
+    def _become(self, other: "QuantizedTensor") -> None:
+        _set_data(self, other)
+        self._store = other._store
+
+    def _converted(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensor":
+        """What `Module.to` and its kin make of the weight: its tensors move, and a cast changes only its type."""
+
+        def keeping_bits(part: torch.Tensor) -> torch.Tensor:
+            bits = fn(original := as_integers(part))
+            if bits is original:
+                return part
+            return bits.view(part.dtype) if bits.dtype == original.dtype else part.to(bits.device)
+
+        dtype = fn(self._data.new_empty(0, dtype=self.dtype)).dtype
+        store = self._store.map(keeping_bits)
+        has_moved = store.parts.data is not self._data
+        return self._like(store if has_moved else self._store, dtype if dtype in FLOAT_TYPES else None)
+
+    def _successor(self, new: torch.Tensor) -> "QuantizedTensor":
+        """`new` as a weight that takes this one's place, and if it can, its memory: captured graphs read there.
+
+        This weight and its views then keep their values in a copy, as they would if `new` had its own memory.
+        """
+        old = self._store
+        if isinstance(new, QuantizedTensor) and new._is_whole() and new._store.transposed == old.transposed:
+            if new._store is old:
+                return new._like(old)
+            store = replace(new._store, name=old.name)
+        else:
+            values = new.dequantize(torch.float32) if isinstance(new, QuantizedTensor) else new.detach()
+            check_new_values(old.name, values)
+            if values.shape == old.dense_shape and values.device == self.device:
+                (store := old.map(torch.clone)).write(values)
+            else:
+                store = Store.of_values(old.format, values, old.transposed, f"the new value of {old.name}")
+                store.name = old.name
+        if store.has_layout_of(old) and store.parts.data.device == self.device and not self.is_meta:
+            incoming, store.parts, old.parts = store.parts, old.parts, old.map(torch.clone).parts
+            store.parts.copy_(incoming)
+        return self._over(store, new.dtype)
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        if not self._is_whole():
+            raise RuntimeError(f"cannot rebind a view of {self._store.name}; write into it with copy_")
+        self._become(self._successor(new))
+
+    def requires_grad_(self, requires_grad: bool = True) -> "QuantizedTensor":  # type: ignore[override]
+        # When FSDP moves a tensor subclass to the mesh's device, it forgets that the parameter was frozen.
+        if not (requires_grad and called_from(FSDP, "_move_states_to_device")):
+            super().requires_grad_(requires_grad)
+        return self
+
+    def data_ptr(self) -> int:
+        """No memory holds the values. This number tells weights apart, and faults if a kernel reads there."""
+        return 0 if self.is_meta else self._data.data_ptr() + int(self.storage_offset()) | 1 << 62
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """Of the codes and scales."""
+        stored = sum(part.nbytes for part in self._store.parts.present().values())
+        return stored if self._is_whole() else self.numel() * self.element_size()
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """Read-only, since writes could not reach the weight."""
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def share_memory_(self) -> "QuantizedTensor":
+        self._store.parts.map(torch.Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return self._data.is_shared()
+
+    def __dlpack__(self, *arguments: Any, **options: Any) -> Any:
+        raise BufferError(f"no memory holds the values of {self._store.name}; export its dequantize()")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"QuantizedTensor({self.scheme!r}, shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        store = self._store
+        names = [f"_{name}" for name in store.parts.present()]
+        return names, (self.scheme, store.shape, store.transposed, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int]
+    ) -> "QuantizedTensor":
+        scheme, stored_shape, transposed, dtype, offset = context
+        parts = Parts(**{name[1:]: part for name, part in inner.items()})
+        store = Store(FORMATS[scheme], parts, stored_shape, transposed)
+        return QuantizedTensor._over(store, dtype, shape, strides, offset)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self._like(self._store.map(torch.clone))
+        memo[id(self)] = torch.nn.Parameter(copy, self.requires_grad) if _is_parameter(self) else copy
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        store = self._store
+        if not self._is_whole() or type(store) is not Store:
+            return self.dequantize().__reduce_ex__(protocol)
+        # pickle and multiprocessing cannot carry FP8 tensors, but they can carry bytes.
+        parts = {name: as_integers(part) for name, part in store.parts.present().items()}
+        facts = self.scheme, store.shape, store.transposed, store.name, self.dtype, _is_parameter(self)
+        return _rebuild_quantized_tensor, (_PICKLE_VERSION, parts, *facts)
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _rebuild_quantized_tensor(version: int, *saved: Any) -> torch.Tensor:
+    if version != _PICKLE_VERSION:
+        raise ValueError(
+            f"this QuantizedTensor was saved in version {version}, and this pytk reads version "
+            f"{_PICKLE_VERSION}; upgrade pytk"
+        )
+    bits, scheme, shape, transposed, name, dtype, is_parameter = saved
+    format = format_named(scheme)
+    expected = format.empty(shape, "meta").present()
+    if {n: part.shape for n, part in bits.items()} != {n: part.shape for n, part in expected.items()}:
+        raise ValueError(f"{name} is damaged: its tensors do not fit {scheme} {list(shape)}")
+    parts = Parts(**{n: bits[n].view(part.dtype) for n, part in expected.items()})
+    weight = QuantizedTensor._over(Store(format, parts, shape, transposed, name).map(own_memory), dtype)
+    return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+_rebuild_quantized_tensor.__module__ = "pytk"
+torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
+
+
+def own_memory(part: torch.Tensor) -> torch.Tensor:
+    """A tensor from outside, fit to be part of a store. Call it through `Store.map`."""
+    return (
+        part.clone(memory_format=torch.contiguous_format)
+        if part.is_inference()
+        else part.detach().contiguous()
+    )
+
+
+def check_new_values(name: str, values: torch.Tensor) -> None:
+    if values.element_size() == 1 and values.dtype != torch.bool:
+        raise TypeError(
+            f"{name} was given {values.dtype} codes without their scales. Give it float values or a "
+            "QuantizedTensor (see from_parts), or use load_state_dict"
+        )
+
+
+def _check_group_size(scheme: str, group_size: object) -> None:
+    columns = FORMATS[scheme].scale_block[1]
+    if group_size is not None and not (columns and group_size == columns):
+        raise ValueError(
+            f"group_size must be None{f' or {columns}' if columns else ''} for {scheme}; got {group_size!r}"
+        )
+
+
+def quantize_weight(weight: torch.Tensor, scheme: str, *, group_size: int | None = None) -> QuantizedTensor:
+    """Quantises an fp32, bf16 or fp16 weight of shape `[N, K]` or `[E, N, K]`. The result keeps its type.
+
+    `scheme` is "fp8", "fp8-block", "int8" or "nvfp4". Each of these fixes its `group_size`.
+    """
+    format = format_named(scheme)
+    _check_group_size(scheme, group_size)
+    check_tensor("weight", weight, WIDE_TYPES)
+    if weight.dim() not in (2, 3):
+        raise ValueError(f"weight must be [N, K] or [E, N, K]; got shape {list(weight.shape)}")
+    values = weight.dequantize(torch.float32) if isinstance(weight, QuantizedTensor) else weight
+    store = Store.of_values(format, values, False, "weight")
+    return QuantizedTensor._over(replace(store, name=Store.name), weight.dtype)

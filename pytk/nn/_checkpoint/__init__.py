@@ -1,1 +1,0 @@
-"""pytk.load_checkpoint: other libraries' quantised safetensors checkpoints."""

@@ -1,0 +1,260 @@
+"""What every quantised layer does, whichever class it was made from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from pytk._formats import FORMATS
+from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, check_type
+from pytk._tensor import QuantizedTensor
+from pytk._tensor.callers import STATE_DICT_API, called_from
+from pytk._tensor.store import Store, lasting
+from pytk._tensor.tensor import check_new_values
+from pytk.nn import _state
+from pytk.nn._accelerate import offloaded_weights
+from pytk.nn._multiply import RefuseTraining, multiply
+from pytk.nn._slot import Parameters, as_parameter, is_dtensor, local_of, plain_bias, replacement
+
+
+def _stored(name: str) -> Any:
+    def part(layer: "QuantizedLayer") -> torch.Tensor | None:
+        return getattr(local_of(layer.weight), f"_{name}", None)
+
+    def write(layer: "QuantizedLayer", value: torch.Tensor) -> None:
+        if (own := part(layer)) is not None and own is not value:
+            own.copy_(value.detach())
+
+    return property(part, write)
+
+
+class QuantizedLayer(torch.nn.Module):
+    weight: Any
+    bias: Any
+    in_features: int
+    out_features: int
+    scheme: str
+    weight_scale = _stored("scale")
+    global_scale = _stored("global_scale")
+
+    # The weight is [in_features, out_features].
+    _transposed = False
+    # pytk.nn.parallel sets these. The first is a prefix of the state dict's keys.
+    _shard = ""
+    _split: Any = None
+    _adds_bias = True
+    # transformers' tensor parallelism then calls forward with plain tensors.
+    _hf_quantized_needs_local_tp = True
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        given = weight = self._parameters.get("weight")
+        if type(weight) is not QuantizedTensor:
+            weight = self._quantized_for_one_call(given := self.weight)
+        n, k = weight._store.shape
+        check_tensor("input", input, WIDE_TYPES)
+        if input.dim() == 0 or input.shape[-1] != k:
+            raise ValueError(f"input must be [..., {k}]; got shape {list(input.shape)}")
+        check_device("input", input, "the weight", weight)
+        if not input.is_meta and torch.is_autocast_enabled(device := input.device.type):
+            input = input.to(torch.get_autocast_dtype(device))
+        leading = input.shape[:-1]
+        rows = input if len(leading) == 1 else input.reshape(leading.numel(), k)
+        bias = self.bias if self._adds_bias else None
+        out = multiply(rows, weight, plain_bias(bias) if self._shard else bias)
+        if torch.is_grad_enabled() and given.requires_grad:  # type: ignore[union-attr]
+            out = RefuseTraining.apply(out, given, weight._store.name)
+        return out if len(leading) == 1 else out.view(*leading, n)
+
+    def _quantized_for_one_call(self, weight: torch.Tensor) -> QuantizedTensor:
+        """For floats that stand in for the weight, as under functional_call, pruning or a parametrisation."""
+        name = vars(self).get("_weight_name", Store.name)
+        if is_dtensor(weight):
+            raise RuntimeError(
+                f"{name} is sharded; call the module that fully_shard was given, which gathers it"
+            )
+        check_new_values(name, weight)
+        return QuantizedTensor._over(
+            Store.of_values(FORMATS[self.scheme], weight, self._transposed, name), weight.dtype
+        )
+
+    def dequantized_weight(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The `[out_features, in_features]` matrix that the weight stands for."""
+        check_type("dtype", dtype, WIDE_TYPES)
+        weight = self.weight.detach().mT if self._transposed else self.weight.detach()
+        return torch.empty_like(weight, dtype=dtype).copy_(weight)
+
+    @property
+    def format(self) -> torch.Tensor:
+        """The state dict's header. torch's distributed checkpoints want each key to be an attribute."""
+        store = local_of(self.weight)._store
+        return _state.header(store.format, store.shape, store.transposed)
+
+    def _install(self, store: Store, dtype: torch.dtype, name: str) -> None:
+        """Makes this the weight, in the store's own memory."""
+        vars(self).update(
+            _parameters=Parameters(self._parameters), scheme=store.format.scheme, _weight_name=name
+        )
+        self._parameters["weight"] = as_parameter(QuantizedTensor._over(replace(store, name=name), dtype))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name == "weight"
+            and isinstance(value, torch.Tensor)
+            and isinstance(self._parameters.get(name), QuantizedTensor)
+        ):
+            return self.register_parameter(name, value)  # type: ignore[arg-type]
+        super().__setattr__(name, value)
+        if name == "_hf_hook":
+            offloaded_weights(self)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name != "weight" or "scheme" not in vars(self) or param is None:
+            return super().register_parameter(name, param)
+        old = self._parameters.get(name)
+        if isinstance(old, QuantizedTensor) and param.dim() != 2:
+            raise ValueError(f"{old._store.name} must be a matrix; got shape {list(param.shape)}")
+        if name not in self._parameters:  # pruning and parametrisations put their result back as floats
+            param = as_parameter(
+                param if isinstance(param, QuantizedTensor) else self._quantized_for_one_call(param)
+            )
+        self._parameters[name] = new = replacement(old, param)
+        if isinstance(new, QuantizedTensor):
+            vars(self)["scheme"] = new.scheme
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Behind `.to`, `.half` and the rest. The codes and scales follow every move, but no cast."""
+        weight: Any = self._parameters.get("weight")
+        with lasting():
+            if not isinstance(local := local_of(weight), QuantizedTensor):
+                return super()._apply(fn, recurse)
+            converted = local._converted(fn)
+            self._parameters["weight"] = None
+            try:
+                super()._apply(fn, recurse)
+            finally:
+                self._parameters["weight"] = weight
+            if converted._store is local._store and converted.dtype == local.dtype:
+                return self
+            if is_dtensor(weight):
+                from pytk.nn._sharded import with_local
+
+                self._parameters["weight"] = as_parameter(with_local(weight, converted), like=weight)
+            elif converted.is_meta != weight.is_meta:
+                self._parameters["weight"] = as_parameter(converted, like=weight)
+            else:
+                weight._become(converted)
+        return self
+
+    def _is_sharded(self) -> bool:
+        return self._split is not None or is_dtensor(self._parameters.get("weight"))
+
+    def _key_prefix(self) -> str:
+        """A tensor-parallel shard's keys differ by rank, so no file can take one rank's for another's.
+
+        torch's distributed state dicts ask on every rank at once, so they get the whole weight's keys instead.
+        """
+        return "" if self._split is not None and called_from(STATE_DICT_API) else self._shard
+
+    def _entries(self) -> dict[str, torch.Tensor]:
+        weight = local_of(self._parameters.get("weight"))
+        if not isinstance(weight, QuantizedTensor):
+            return {}
+        if not self._is_sharded():
+            return _state.entries(weight._store)
+        from pytk.nn import _sharded
+
+        return _sharded.entries(self, of_whole=not self._key_prefix())
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[Any]:
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        # set_model_state_dict carries only the entries that it finds among parameters and buffers.
+        if not recurse and called_from(STATE_DICT_API, "_load_model_state_dict"):
+            entries = self._entries()
+            yield from (
+                (key, entry.to(self.weight.device) if key == _state.HEADER else entry)
+                for key, entry in entries.items()
+                if key != "weight"
+            )
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        prefix += (shard := self._key_prefix())
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            destination.update({prefix + key: entry for key, entry in self._entries().items()})
+        if shard and self.bias is not None and not is_dtensor(self.weight):
+            destination[f"{prefix}bias"] = local_of(destination[f"{prefix}bias"])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        is_whole = not self._shard or f"{prefix}weight" in state_dict
+        prefix, errors = prefix + ("" if is_whole else self._shard), rest[-1]
+        try:
+            if isinstance(local_of(self._parameters.get("weight")), QuantizedTensor):
+                self._join_entries(state_dict, prefix, is_whole)
+        except (TypeError, ValueError) as error:
+            return errors.append(str(error))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _join_entries(self, state: Any, prefix: str, is_whole: bool) -> None:
+        """Turns the weight's entries into one tensor like the layer's own, which torch then copies or assigns."""
+        own: Store = local_of(self.weight)._store
+        shape, fetch = own.shape, lambda entry: entry
+        if is_sharded := self._is_sharded():
+            from pytk.nn import _sharded
+
+            shape, fetch = _sharded.whole_shape(self) if is_whole else own.shape, _sharded.gathered
+            if is_dtensor(self.bias) and isinstance(bias := state.get(f"{prefix}bias"), torch.Tensor):
+                state[f"{prefix}bias"] = _sharded.bias_like(self.bias, bias, is_whole)
+        given, store = state.get(f"{prefix}weight"), None
+        if _state.holds_codes(state, prefix):
+            _check_layout(
+                prefix, own, shape, *_state.described(prefix, state.get(prefix + _state.HEADER))[1:]
+            )
+            store = _state.read(prefix, lambda key: fetch(state.get(prefix + key)))
+        elif given is not None and given is not self.weight:
+            store = _store_of(f"{prefix}weight", fetch(given), own, shape)
+        for key in (_state.HEADER, *list(_state.KEYS.values())[1:]):
+            state.pop(prefix + key, None)
+        if store is not None:
+            store = replace(store, name=own.name)
+            dtype = given.dtype if given.element_size() > 1 else self.weight.dtype
+            state[f"{prefix}weight"] = (
+                _sharded.own_share(self, store, is_whole)
+                if is_sharded
+                else QuantizedTensor._over(store, dtype)
+            )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self)["_parameters"] = Parameters(self._parameters)
+        if "weight" in self._buffers:  # version 1 kept the codes and scales as buffers, and no float type
+            entries = {key: self._buffers.pop(key) for key in _state.KEYS.values()}
+            entries[_state.HEADER] = torch.tensor(
+                [1, list(FORMATS).index(self.scheme), self.out_features, self.in_features], device="cpu"
+            )
+            dtype = torch.float32 if self.bias is None else self.bias.dtype
+            self._install(_state.read("", entries.get), dtype, f"the weight of {self!r}")
+
+
+def _check_layout(prefix: str, own: Store, shape: tuple[int, ...], *saved: Any) -> None:
+    def shown(format: Any, shape: tuple[int, ...], transposed: bool) -> str:
+        return f"{format.scheme} {list(shape)}{', transposed' * transposed}"
+
+    if saved != (own.format, shape, own.transposed):
+        raise ValueError(
+            f"{prefix}weight was saved as {shown(*saved)}; the layer is {shown(own.format, shape, own.transposed)}"
+        )
+
+
+def _store_of(name: str, given: Any, own: Store, shape: tuple[int, ...]) -> Store:
+    """Takes the weight of a float layer, or a QuantizedTensor."""
+    wanted = list(shape[::-1] if own.transposed else shape)
+    if list(given.shape) != wanted:
+        raise ValueError(f"{name} has shape {list(given.shape)}; the layer needs {wanted}")
+    if isinstance(given, QuantizedTensor):
+        if given._is_whole() and given._store.has_layout_of(replace(own, shape=shape)):
+            return given._store
+        given = given.dequantize(torch.float32)
+    return Store.of_values(own.format, given, own.transposed, name)

@@ -1,0 +1,74 @@
+"""A quantised weight as entries of a state dict. docs/formats.md describes the versions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from pytk._formats import FORMATS, Format, Parts
+from pytk._ops.checks import check_tensor
+from pytk._tensor.store import Store
+from pytk._tensor.tensor import own_memory
+
+VERSION = 2
+# The key of each of a weight's tensors.
+KEYS = {"data": "weight", "scale": "weight_scale", "global_scale": "global_scale"}
+HEADER = "format"
+
+
+def header(format: Format, shape: tuple[int, ...], transposed: bool) -> torch.Tensor:
+    return torch.tensor([VERSION, list(FORMATS).index(format.scheme), *shape, transposed], device="cpu")
+
+
+def entries(
+    store: Store, parts: Parts | None = None, shape: tuple[int, ...] | None = None
+) -> dict[str, torch.Tensor]:
+    """Views of the store's tensors, or of other `parts` that stand for a weight of `shape`."""
+    parts = store.parts if parts is None else parts
+    # With a dimension added, the codes fit no float layer, which would otherwise load them as its values.
+    parts = parts._replace(data=parts.data.unsqueeze(0))
+    found = {KEYS[name]: part.detach() for name, part in parts.present().items()}
+    return found | {HEADER: header(store.format, shape or store.shape, store.transposed)}
+
+
+def described(prefix: str, given: Any) -> tuple[int, Format, tuple[int, ...], bool]:
+    """The version, format, shape and orientation in a header."""
+    found = given.flatten().tolist() if isinstance(given, torch.Tensor) else []
+    if found[:1] not in ([1], [VERSION]):
+        raise ValueError(
+            f"{prefix}{HEADER} gives version {found[0] if found else 'none'}, and this pytk reads versions 1 to "
+            f"{VERSION}; upgrade pytk, or use load_checkpoint for other libraries' files"
+        )
+    version, scheme, *sizes = [*map(int, found), *[0] * (found[0] == 1)]
+    if len(sizes) != 3 or min(sizes) < 0:
+        raise ValueError(f"{prefix}{HEADER} is {found}, which is no header of version {version}")
+    if scheme not in range(len(FORMATS)):
+        raise ValueError(f"{prefix}weight was saved in a scheme that this pytk does not know; upgrade pytk")
+    return version, list(FORMATS.values())[scheme], (sizes[0], sizes[1]), bool(sizes[2])
+
+
+def read(prefix: str, entry: Callable[[str], Any]) -> Store:
+    """The weight in some entries, which it may share memory with. `entry` gives None for a key that is absent."""
+    version, format, shape, transposed = described(prefix, entry(HEADER))
+    parts = {}
+    # torch would cast a wrong type, and would load some tensors though others are missing.
+    for name, expected in format.empty(shape, "meta").present().items():
+        check_tensor(prefix + KEYS[name], given := entry(KEYS[name]), (expected.dtype,))
+        wanted = [1] * (name == "data" and version > 1) + list(expected.shape)
+        if list(given.shape) != wanted:
+            raise ValueError(f"{prefix}{KEYS[name]} has shape {list(given.shape)}; it must be {wanted}")
+        parts[name] = given.reshape(expected.shape)
+    device = parts["data"].device
+    return Store(format, Parts(**parts), shape, transposed).map(lambda part: own_memory(part.to(device)))
+
+
+def holds_codes(state: Mapping[str, Any], prefix: str) -> bool:
+    """Whether the entries claim to be a quantised weight's, and not a float one's."""
+    weight, given = state.get(f"{prefix}weight"), state.get(prefix + HEADER)
+    if isinstance(weight, torch.Tensor) and weight.dim() == 2 and weight.element_size() > 1:
+        # set_model_state_dict leaves a layer's own header and scales beside the floats that it loads.
+        # In version 1, though, floats of this shape would be codes that someone has cast.
+        if given is None:
+            return f"{prefix}weight_scale" in state
+        return not given.is_meta and given.flatten().tolist()[:1] != [VERSION]
+    return weight is not None or given is not None
