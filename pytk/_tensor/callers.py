@@ -2,6 +2,7 @@
 
 import traceback
 
+DTENSOR = "torch.distributed.tensor"
 FSDP = "torch.distributed.fsdp"
 STATE_DICT_API = "torch.distributed.checkpoint.state_dict"
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes, return_and_corr
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytk._formats.base import as_integers
+from pytk._tensor.callers import STATE_DICT_API, called_from
 from pytk._tensor.store import FLOAT_TYPES, Store
 from pytk._tensor.tensor import QuantizedTensor, check_new_values
 
@@ -121,6 +122,8 @@ def _(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
     store = target._store
     _check_frozen(target)
     if not isinstance(source, QuantizedTensor):
+        if source.element_size() == 1 and called_from(STATE_DICT_API):
+            raise TypeError(cannot_broadcast(store.name))
         check_new_values(store.name, source)
     elif target._is_whole() and source._is_whole() and store.has_layout_of(source._store):
         store.parts.copy_(source._store.parts)
@@ -163,6 +166,13 @@ def cannot_train(name: str) -> str:
     return (
         f"{name} requires a gradient, but pytk cannot train a quantised weight: small updates would be rounded "
         "away. Freeze it with requires_grad_(False) and train an adapter, or name the layer in `skip`"
+    )
+
+
+def cannot_broadcast(name: str) -> str:
+    return (
+        f"{name} is sharded by FSDP, and broadcast_from_rank0 cuts codes as if they were values. Give every "
+        "rank the state dict, or load a distributed checkpoint"
     )
 
 

@@ -12,7 +12,7 @@ from pytk._formats import FORMATS, Parts, format_named
 from pytk._formats.base import as_integers
 from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, scale_as_tensor
 from pytk._ops.coded import CodedTensor
-from pytk._tensor.callers import FSDP, called_from
+from pytk._tensor.callers import DTENSOR, FSDP, called_from
 from pytk._tensor.store import FLOAT_TYPES, Store, lasting
 
 _PICKLE_VERSION = 1
@@ -191,6 +191,12 @@ class QuantizedTensor(CodedTensor):
         if not (requires_grad and called_from(FSDP, "_move_states_to_device")):
             super().requires_grad_(requires_grad)
         return self
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
+        # distribute_tensor hands its pieces to the backend in nested lists, where dispatch does not look.
+        if called_from(DTENSOR, "distribute_tensor"):
+            return self.dequantize().contiguous(memory_format=memory_format)
+        return super().contiguous(memory_format=memory_format)
 
     def data_ptr(self) -> int:
         """No memory holds the values. This number tells weights apart, and faults if a kernel reads there."""

@@ -10,6 +10,7 @@ from pytk._formats import FORMATS
 from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, check_type
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.callers import STATE_DICT_API, called_from
+from pytk._tensor.dispatch import cannot_broadcast
 from pytk._tensor.store import Store, lasting
 from pytk._tensor.tensor import check_new_values
 from pytk.nn import _state
@@ -209,6 +210,8 @@ class QuantizedLayer(torch.nn.Module):
                 state[f"{prefix}bias"] = _sharded.bias_like(self.bias, bias, is_whole)
         given, store = state.get(f"{prefix}weight"), None
         if _state.holds_codes(state, prefix):
+            if is_dtensor(given) and given.dim() != local_of(given).dim():
+                raise TypeError(cannot_broadcast(own.name))
             _check_layout(
                 prefix, own, shape, *_state.described(prefix, state.get(prefix + _state.HEADER))[1:]
             )

@@ -17,7 +17,14 @@ HEADER = "format"
 
 
 def header(format: Format, shape: tuple[int, ...], transposed: bool) -> torch.Tensor:
-    return torch.tensor([VERSION, list(FORMATS).index(format.scheme), *shape, transposed], device="cpu")
+    # Distributed checkpoints load in place and compare only shapes, so each scheme's has its own length.
+    scheme = list(FORMATS).index(format.scheme)
+    return torch.tensor([VERSION, scheme, *shape, transposed, *[0] * scheme], device="cpu")
+
+
+def _as_bytes(part: torch.Tensor) -> torch.Tensor:
+    """Not every backend and file carries FP8, and code that casts a state dict's floats must pass these by."""
+    return part.view(torch.uint8) if part.element_size() == 1 else part
 
 
 def entries(
@@ -27,7 +34,7 @@ def entries(
     parts = store.parts if parts is None else parts
     # With a dimension added, the codes fit no float layer, which would otherwise load them as its values.
     parts = parts._replace(data=parts.data.unsqueeze(0))
-    found = {KEYS[name]: part.detach() for name, part in parts.present().items()}
+    found = {KEYS[name]: _as_bytes(part.detach()) for name, part in parts.present().items()}
     return found | {HEADER: header(store.format, shape or store.shape, store.transposed)}
 
 
@@ -39,12 +46,12 @@ def described(prefix: str, given: Any) -> tuple[int, Format, tuple[int, ...], bo
             f"{prefix}{HEADER} gives version {found[0] if found else 'none'}, and this pytk reads versions 1 to "
             f"{VERSION}; upgrade pytk, or use load_checkpoint for other libraries' files"
         )
-    version, scheme, *sizes = [*map(int, found), *[0] * (found[0] == 1)]
-    if len(sizes) != 3 or min(sizes) < 0:
-        raise ValueError(f"{prefix}{HEADER} is {found}, which is no header of version {version}")
+    if len(found) < (4 if found[0] == 1 else 5) or min(found) < 0:
+        raise ValueError(f"{prefix}{HEADER} is {found}, which is no header of version {found[0]}")
+    version, scheme, n, k, transposed, *_ = map(int, [*found, 0])
     if scheme not in range(len(FORMATS)):
         raise ValueError(f"{prefix}weight was saved in a scheme that this pytk does not know; upgrade pytk")
-    return version, list(FORMATS.values())[scheme], (sizes[0], sizes[1]), bool(sizes[2])
+    return version, list(FORMATS.values())[scheme], (n, k), bool(transposed)
 
 
 def read(prefix: str, entry: Callable[[str], Any]) -> Store:
@@ -53,11 +60,12 @@ def read(prefix: str, entry: Callable[[str], Any]) -> Store:
     parts = {}
     # torch would cast a wrong type, and would load some tensors though others are missing.
     for name, expected in format.empty(shape, "meta").present().items():
-        check_tensor(prefix + KEYS[name], given := entry(KEYS[name]), (expected.dtype,))
+        dtype = (expected if version == 1 else _as_bytes(expected)).dtype
+        check_tensor(prefix + KEYS[name], given := entry(KEYS[name]), (dtype,))
         wanted = [1] * (name == "data" and version > 1) + list(expected.shape)
         if list(given.shape) != wanted:
             raise ValueError(f"{prefix}{KEYS[name]} has shape {list(given.shape)}; it must be {wanted}")
-        parts[name] = given.reshape(expected.shape)
+        parts[name] = given.reshape(expected.shape).view(expected.dtype)
     device = parts["data"].device
     return Store(format, Parts(**parts), shape, transposed).map(lambda part: own_memory(part.to(device)))
 

@@ -1,5 +1,6 @@
 """Emitted packages and the CUTLASS interface."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import plan_oracle
 import pytest
 import torch
 from inputs import E4M3, ROOT, assert_runs, ternary
+from packaging.utils import canonicalize_name
 from plan_oracle import before_epilogue
 
 import pytk
 from pytk._cli import main
+from pytk._plan.package import _distribution
 from pytk.compat import cutlass
 
 STORED = ROOT / "tests/stored/plan_v1"
@@ -44,6 +47,25 @@ def test_pip_installs_it_and_it_runs(tmp_path, device):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target"]
     subprocess.run([*pip, tmp_path / "site", tmp_path / "a $folder"], check=True)
     assert_package_runs(tmp_path / "site", "kept", device)
+
+
+@pytest.mark.parametrize("name", ["torch_", "Torch", "pytk_kernels", "_numpy", "mlp_in"])
+def test_a_package_never_takes_another_distributions_name(name, tmp_path):
+    pytk.GemmPlan(E4M3, name=name).emit(tmp_path)
+    distribution = canonicalize_name(re.search(r'name="(.*)"', (tmp_path / "setup.py").read_text())[1], validate=True)
+    assert distribution.startswith(f"pytk-plan-{canonicalize_name(name.strip('_'))}")
+
+
+def test_names_that_pip_would_confuse_get_different_distributions():
+    names = "a_b", "A_b", "a__b", "a_b_", "_a_b"
+    assert len({canonicalize_name(_distribution(name)) for name in names}) == len(names)
+
+
+@pytest.mark.parametrize("name", ["einops", "pip", "pytest", "triton"])
+def test_a_package_never_overwrites_another_distributions_module(name, tmp_path):
+    with pytest.raises(ValueError, match=f"{name}' is a module of the distribution {name}"):
+        pytk.GemmPlan(E4M3, name=name).emit(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.nvcc
@@ -93,19 +115,46 @@ def test_run_writes_into_d(device):
         for shape in ((2, 9, 24), (24, 40), (9, 40), (2, 9, 40))
     )
     plan = cutlass.Gemm(a, b, c, d, alpha=2, beta=1)
-    plan.activation = cutlass.epilogue.relu
+    plan.activation = cutlass.epilogue.leaky_relu, 0.25
     plan.tile_description = plan.tile_descriptions()[-1]
-    plan.run().sync()
-    plan_oracle.assert_exact(d, np.maximum(before_epilogue(a, b, c, 2, 1), 0))
+    plan.tile_description = {"warp_count": [4, 1, 1]}
+    plan.run(stream=0).sync()
+    plan_oracle.assert_exact(d, np.maximum(x := before_epilogue(a, b, c, 2, 1), x / 4))
     arrays = [np.asfortranarray(tensor.cpu().numpy()) for tensor in (a, b, c, d)]
     plan.run(*arrays, alpha=-1, beta=0)
-    np.testing.assert_array_equal(arrays[3], np.maximum(before_epilogue(a, b, alpha=-1), 0))
+    np.testing.assert_array_equal(arrays[3], np.maximum(x := before_epilogue(a, b, alpha=-1), x / 4))
+
+
+@pytest.mark.nvcc
+@pytest.mark.gpu
+def test_stream_0_is_the_default_stream():
+    a, b, d = (torch.zeros(64, 64, dtype=torch.float16, device="cuda") for _ in range(3))
+    plan = cutlass.Gemm(a, b, d, d, alpha=1, beta=0)
+    plan.tile_description = plan.tile_descriptions()[-1]
+    plan.run().sync()
+    torch.cuda._sleep(200_000_000)
+    a.fill_(1), b.fill_(1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        plan.run(stream=0, sync=False)
+    torch.cuda.synchronize()
+    assert (d == 64).all()
+
+
+def test_settings_that_cannot_work_are_named():
+    plan = cutlass.op.Gemm(element=np.float16, layout=ROW)
+    for name, value, message in [
+        ("activation", cutlass.epilogue.leaky_relu, "needs its slope"),
+        ("activation", (cutlass.epilogue.relu, 0.1), "takes no argument"),
+        ("tile_description", {"kernel_schedule": 1}, "'kernel_schedule', which is absent"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            setattr(plan, name, value)
 
 
 def test_without_jit_it_only_writes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     operation = cutlass.op.Gemm(element=np.float16, layout=ROW).construct()
-    assert cutlass.emit.pytorch(operation, "half", 90) is None
+    assert cutlass.pytorch(operation, "half", 90) is None
     assert (tmp_path / "half/half_kernel.cu").exists()
     (tmp_path / "setup.py").write_text("# mine")
     with pytest.raises(FileExistsError, match=r"setup\.py"):

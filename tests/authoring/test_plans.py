@@ -52,7 +52,11 @@ def small(**settings):
         ((E4M3,), {"epilogue": "max(x)"}, "It must be one of relu"),
         ((E4M3,), {"epilogue": "x * 1e60"}, "outside float32's range"),
         ((E4M3,), {"epilogue": "x * up"}, "either x, or gate and up"),
-        ((E4M3,), {"epilogue": "-" * 500 + "x"}, "nested"),
+        *(
+            ((E4M3,), {"epilogue": deep}, r"nested more than \d+ deep")
+            for deep in ("-" * 500 + "x", "~" * 1500 + "x", "x" + ".a" * 900, "x" + "+x" * 900)
+        ),
+        ((E4M3,), {"epilogue": "0 < x in 1"}, "It must be one of relu"),
         ((E4M3,), {"epilogue": torch.relu}, "epilogue must be a str"),
         *(
             ((E4M3,), {"name": name}, "name must be an ASCII")
@@ -117,7 +121,8 @@ def test_wide_tiles_with_an_fp32_d_stay_in_registers(a_dtype, tile):
         (
             "silu(x) + gelu_tanh(x) + clamp(x, -1, 2.0f) ** 2 + fmaxf(tanhf(x), erf(x)) / (1 + exp(-abs(x)))"
             " + log(sqrt(2 + x * x)) + log1p(exp2(min(x, 1))) * rsqrt(pow(pi, sigmoid(x))) + relu(+x)"
-            " + where(x >= 1, floor(x), ceil(x)) + round(x)",
+            " + where(x >= 1, floor(x), ceil(x)) + round(x)  # a comment ends with its line\n"
+            " + (0 < x <= 3 != 2 * x) * 2",
             lambda x: (
                 silu(x)
                 + x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
@@ -128,6 +133,7 @@ def test_wide_tiles_with_an_fp32_d_stay_in_registers(a_dtype, tile):
                 + np.maximum(x, 0)
                 + np.where(x >= 1, np.floor(x), np.ceil(x))
                 + np.round(x)
+                + ((x > 0) & (x <= 3) & (x != 1.5)) * 2
             ),
         ),
     ],

@@ -5,7 +5,7 @@ import itertools
 import oracle
 import pytest
 import torch
-from inputs import E4M3, E5M2, SCALE_TYPES, Guarded, bits, full, make_scale, normal, ternary
+from inputs import E4M3, E5M2, SCALE_TYPES, Guarded, bits, full, make_scale, normal, powers_of_two, ternary
 
 import pytk
 
@@ -47,6 +47,35 @@ def test_scale_layouts_batches_and_short_k(device, k):
             x, w[0], x_scale=form, w_scale=w_scale[0], out_dtype=torch.float32, fast_accum=True
         )
         oracle.assert_exact(out, x, w[0], x_scale=x_scale, w_scale=w_scale[0])
+
+
+@pytest.mark.parametrize("kind", ["row", "block"])
+def test_a_keyword_settles_a_shape_with_two_meanings(device, kind):
+    x, w = ternary(5, 8192, device=device), ternary(64, 8192, device=device)
+    given = powers_of_two(1, 64, device=device)
+    meant = given.T if kind == "row" else given.expand(64, 64)
+    with pytest.raises(ValueError, match=f'w_granularity="{kind}"'):
+        pytk.fp8_gemm(x, w, w_scale=given)
+    for call in pytk.fp8_gemm, pytk.gemm, torch.compile(pytk.gemm, fullgraph=True, backend="aot_eager"):
+        out = call(x, w, w_scale=given, w_granularity=kind, out_dtype=torch.float32)
+        oracle.assert_exact(out, x, w, w_scale=meant)
+    offsets = torch.tensor([5], dtype=torch.int32, device=device)
+    options = {"w_scale": given[None], "w_granularity": kind, "out_dtype": torch.float32}
+    assert torch.equal(pytk.grouped_gemm(x, w[None], offsets, **options), out)
+    assert pytk.explain(pytk.gemm, x, w, w_scale=given, w_granularity=kind).path
+    values = oracle.values(pytk.dequantize(w, given, granularity=kind))
+    assert (values == oracle.values(w) * oracle.full_scale(meant, w)).all()
+
+
+def test_a_keyword_that_the_shape_contradicts_is_an_error():
+    x, w, rows = ternary(5, 512, device="cpu"), ternary(8, 512, device="cpu"), torch.ones(8, 1)
+    for options, message in [
+        ({"w_granularity": "block"}, r"w_scale has shape \[8, 1\].*block \[1, 4\]"),
+        ({"w_granularity": "channel"}, "w_granularity must be one of"),
+        ({"x_granularity": "block"}, "x_granularity cannot be"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            pytk.fp8_gemm(x, w, w_scale=rows, **options)
 
 
 def test_k_of_zero(device):

@@ -131,7 +131,8 @@ def test_misuse():
         (ValueError, "block scales need 2", pytk.quantize, (t[0], E4M3, "block")),
         (TypeError, "data's dtype", pytk.dequantize, (t, 1.0)),
         (ValueError, r"scale has shape \[5\].*row \[4, 1\]", pytk.dequantize, (data, torch.ones(5))),
-        (ValueError, "could mean row or block", pytk.dequantize, (data, torch.ones(1, 4))),
+        (ValueError, 'row or block.*granularity="block"', pytk.dequantize, (data, torch.ones(1, 4))),
+        *((ValueError, "outside float32's range", pytk.dequantize, (data, far)) for far in (1e-60, 1e300, -(10**400))),
         (ValueError, "scale is on meta", pytk.dequantize, (data, torch.ones(4, device="meta"))),
     ]:
         with pytest.raises(error, match=message):

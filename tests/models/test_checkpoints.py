@@ -195,6 +195,8 @@ def assert_refused(folder, message):
         ({}, BLOCK | {"weight_block_size": [64, 64]}, r"weight_block_size \[64, 64\]"),
         ({}, {"quantization": {"quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
         ({}, ct_config(type="int", num_bits=4, strategy="group", group_size=128), "int 4 group 128"),
+        ({}, {"quantization": {"quant_algo": "NVFP4", "swap_weight_nibbles": True}}, "swap_weight_nibbles"),
+        ({}, {"quant_algo": "NVFP4", "checkpoint_weight_scale_layout": "swizzled"}, "layout 'swizzled'"),
         ({}, ct_config(symmetric=False), "asymmetric"),
         ({}, ct_config() | {"transform_config": {"config_groups": 1}}, "transform_config"),
         ({}, ct_config() | {"format": "pack-quantized"}, "pack-quantized"),

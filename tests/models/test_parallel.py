@@ -3,26 +3,27 @@ import re
 import subprocess
 import sys
 
+import pytest
 from inputs import ROOT
 
 
-def torchrun(script):
+def torchrun(device, *arguments):
+    """Two ranks on gloo, or one on NCCL."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    env = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]),
-    }
-    result = subprocess.run(
-        [*command, "--nproc-per-node=2", ROOT / script], capture_output=True, text=True, timeout=600, env=env
-    )
+    command.append(f"--nproc-per-node={2 if device == 'cpu' else 1}")
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"PYTHONPATH": path, "PYTK_TEST_DEVICE": device, "PYTEST_ADDOPTS": ""}
+    result = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=800, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-def test_two_ranks_agree_with_the_unsharded_layers():
-    assert torchrun("tests/models/two_ranks.py").count("passed") == 2
+def test_ranks_agree_with_the_unsharded_models(device):
+    files = [ROOT / f"tests/models/ranks/{name}.py" for name in ("tensor_parallel", "data_parallel", "checkpoints")]
+    print(output := torchrun(device, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *files))
+    assert output.count(" passed") == (2 if device == "cpu" else 1)
 
 
 def test_the_example():
-    differences = re.findall(r": (\S+) from the unsharded", torchrun("examples/tensor_parallel.py"))
+    differences = re.findall(r": (\S+) from the unsharded", torchrun("cpu", ROOT / "examples/tensor_parallel.py"))
     assert len(differences) == 2 and max(map(float, differences)) < 1e-3

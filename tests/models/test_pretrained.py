@@ -90,9 +90,7 @@ def test_transformers_loads_them_with_no_pytk(device, tmp_path):
         pytk.quantize_model(block, scheme)
     write_fp8(llama(), tmp_path / "source")
     models["loaded"] = by_load_checkpoint(tmp_path / "source", "cpu")
-    with pytest.warns(UserWarning, match="quantised"):
-        quantized(mixed, "fp8", skip="layers")
-        quantized(llama(), "fp8", skip="layers")
+    quantized(mixed, "fp8", skip="layers")
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
         assert_same_model(pytk.from_pretrained(tmp_path / name), model)
@@ -121,8 +119,9 @@ def test_transformers_loads_them_with_no_pytk(device, tmp_path):
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_quantising_as_it_loads_is_quantize_model(scheme, make, device, tmp_path, capsys):
     (model := make(device)).save_pretrained(tmp_path)
-    loaded = pytk.from_pretrained(tmp_path, scheme, skip="*.0", device_map=device) if make is gpt2 else pytk.from_pretrained(tmp_path, scheme, device_map=device)
-    assert_same_model(loaded, quantized(model, scheme, skip="*.0" if make is gpt2 else ()))
+    loaded = pytk.from_pretrained(tmp_path, scheme, skip="0.mlp", device_map=device)
+    assert "pytk quantised" in capsys.readouterr().err
+    assert_same_model(loaded, quantized(model, scheme, skip="0.mlp"))
     assert not hasattr(loaded.config, "quantization_config") and not loaded.training
 
 

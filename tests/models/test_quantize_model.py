@@ -2,6 +2,7 @@ import copy
 import gc
 import os
 import runpy
+import warnings
 
 import pytest
 import torch
@@ -32,6 +33,52 @@ def test_skipped_and_tied_layers_are_left_alone(capsys):
     assert "5/5" in capsys.readouterr().err
     assert len(quantized_names(pytk.quantize_model(model, "fp8", progress=False))) == 14
     assert capsys.readouterr().err == ""
+
+
+def test_it_reports_the_share_and_warns_under_a_half(capsys):
+    def model():
+        layers = {"big": torch.nn.Linear(10, 60, False), "small": torch.nn.Linear(10, 10, False)}
+        return torch.nn.ModuleDict(layers | {"table": torch.nn.Embedding(30, 10)})
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        pytk.quantize_model(model(), "int8", skip="small")
+    assert capsys.readouterr().err.splitlines()[-3:] == [
+        "pytk quantised 60.0% of the model's 1,000 weights to int8, and left:",
+        "  30.0%  table.weight (Embedding, no linear layer)",
+        "  10.0%  small.weight (Linear, skipped)",
+    ]
+    with pytest.warns(UserWarning, match=r"quantised 10\.0%.*\n.*big\.weight") as warned:
+        pytk.quantize_model(model(), "int8", skip="big", progress=False)
+    assert warned[0].filename == __file__
+
+
+class Tagged(torch.nn.Linear):
+    def tag(self):
+        return "kept"
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_a_subclass_is_converted_unless_it_computes_something_else(capsys):
+    model, x = torch.nn.Sequential(Tagged(64, 64), Doubled(64, 8)), torch.randn(3, 64)
+    expected = model(x)
+    pytk.quantize_model(model, "int8")
+    assert quantized_names(model) == {"0"} and isinstance(model[0], Tagged) and model[0].tag() == "kept"
+    assert "1.weight (Doubled, has its own forward)" in capsys.readouterr().err
+    assert (model(x) - expected).norm() < 0.02 * expected.norm()
+    assert torch.equal(copy.deepcopy(model)(x), model(x))
+
+
+def test_a_forward_that_was_set_on_one_layer_is_respected():
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))), torch.randn(3, 64)
+    original = model[0].forward
+    model[0].forward = lambda x: 2 * original(x)
+    expected = model(x)
+    assert (pytk.quantize_model(model, "int8")(x) - expected).norm() < 0.03 * expected.norm()
 
 
 def test_hooks_and_shared_layers_stay():

@@ -186,7 +186,8 @@ class Loader(Saver):
         try:
             convert(layer.module, split.share(whole), layer.like.dtype, layer.name)
         except ValueError as error:
-            raise ValueError(f"{layer.name}: {error}") from None
+            remedy = "use fewer ranks" + ", or name the layer in skip" * (self.selection is not None)
+            raise ValueError(f"{layer.name}: {error}; {remedy}") from None
         local: QuantizedTensor = layer.module.weight.detach()
         layer.module._parameters["weight"] = as_parameter(
             spread(local, split.mesh, [split.placement], whole.shape)
