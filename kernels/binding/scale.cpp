@@ -86,7 +86,6 @@ ScaleShape match(const Tensor& given, const ScaledOperand& operand, std::span<co
     } else if (!same_meaning(shape, reading->shape) && given.numel() > 0) {
       fail<ValueError>(given.name, " has shape ", given.sizes.str(), ", which could mean ",
                        describe(*found, operand), " or ", describe(form, operand),
-
                        keyword ? text("; say which with ", keyword, "=\"", kind_name(found->kind), "\" or ",
                                       keyword, "=\"", kind_name(form.kind), "\"")
                                : "; reshape or expand it to a form that fits only one");

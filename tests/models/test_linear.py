@@ -93,7 +93,7 @@ def test_a_float_layers_state_is_quantised_as_it_loads(scheme):
         ({"format": torch.tensor([1, 0, 136, 272]), "weight": torch.ones(136, 272)}, "weight's dtype must be"),
         ({"format": None}, "version none"),
         ({"format": torch.tensor([1, 2, 136, 272])}, r"saved as int8 \[136, 272\]; the layer is fp8"),
-        ({"weight": torch.ones(136, 272, dtype=torch.int8)}, "weight's dtype must be torch.float8_e4m3fn"),
+        ({"weight": torch.ones(136, 272, dtype=torch.int8)}, "weight's dtype must be torch.uint8"),
         ({"weight_scale": None}, "weight_scale must be a torch.Tensor"),
         ({"weight_scale": torch.ones(3)}, "weight_scale has shape"),
     ],
