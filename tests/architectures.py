@@ -28,17 +28,20 @@ SIZES = {
     **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "out_hidden_size": 128},
 }
 PLAIN = """
-    apertus arcee bart bert biogpt bloom codegen cohere cohere2 deberta-v2 distilbert electra ernie4_5 exaone4
-    falcon falcon_mamba gemma gemma2 gemma3 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite
-    granitemoe helium llama llava mamba mbart mistral mistral3 mixtral modernbert mpt mt5 nemotron olmo olmo2 olmoe
-    openai-gpt opt persimmon phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe roberta smollm3 stablelm starcoder2 t5 xglm
+    apertus arcee bart bert biogpt bloom codegen cohere cohere2 deberta-v2 distilbert electra ernie4_5
+    exaone4 falcon falcon_mamba gemma gemma2 gemma3 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neox gpt_oss
+    gptj granite granitemoe helium llama llava mamba mbart mistral mistral3 mixtral modernbert mpt mt5
+    nemotron olmo olmo2 olmoe openai-gpt opt persimmon phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe roberta
+    smollm3 stablelm starcoder2 t5 xglm
 """
 SETTINGS = {name: {} for name in PLAIN.split()} | {
     "deepseek_v3": {"head_dim": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 16},
-    "qwen2_5_vl": {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e4}},
+    "qwen2_5_vl": {
+        "rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e4}
+    },
 }
 HEADS = [
     (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
@@ -77,7 +80,9 @@ def check(name, scheme, folder, device="cpu"):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         layers = quantized_layers(quantized(model, scheme))
-    share = sum(layer.weight.numel() for layer in layers.values()) / sum(p.numel() for p in model.parameters())
+    share = sum(layer.weight.numel() for layer in layers.values()) / sum(
+        p.numel() for p in model.parameters()
+    )
     assert layers and any("pytk quantised" in str(one.message) for one in warned) == (share < 0.5)
 
     # The float model with the same rounded weights differs only by the rounding of activations.
@@ -114,7 +119,10 @@ def main(names):
                 print(f"{name}, {scheme}: right, {check(name, scheme, Path(folder)):.0%}", flush=True)
             except Exception as problem:
                 import traceback
-                where = [f"{Path(f.filename).name}:{f.lineno}" for f in traceback.extract_tb(problem.__traceback__)]
+
+                where = [
+                    f"{Path(f.filename).name}:{f.lineno}" for f in traceback.extract_tb(problem.__traceback__)
+                ]
                 print(f"{name}, {scheme}: FAILED {where[1:3]} {where[-1]} {problem!r:.250}", flush=True)
                 failures += 1
     return failures

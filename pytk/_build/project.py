@@ -122,8 +122,9 @@ def _check_not_serialized(report: str, nvcc: Nvcc) -> None:
     """ptxas only leaves a note where it runs wgmma one at a time, and pip would hide that."""
     if notes := re.findall(r".*\(C75\d\d\).*serializ.*", report):
         raise BuildError(
-            f"{nvcc.path} (CUDA {nvcc.version[0]}.{nvcc.version[1]}) serialised wgmma in {len(notes)} kernels, "
-            f"which would make them far slower. Set CUDA_HOME to another toolkit, such as 13.0.\n{notes[0]}"
+            f"{nvcc.path} (CUDA {nvcc.version[0]}.{nvcc.version[1]}) serialised wgmma in {len(notes)} "
+            "kernels, which would make them far slower. Set CUDA_HOME to another toolkit, such as 13.0.\n"
+            + notes[0]
         )
 
 

@@ -39,7 +39,8 @@ class Format(ABC):
     scale_block: tuple[int, int]
     # The rows of the weight in one row of the stored data, and in one row of the stored scale.
     stored_rows: tuple[int, int]
-    # The stored tensors of two weights can stand side by side if the first has a multiple of this many columns.
+    # The stored tensors of two weights can stand side by side if the first has a multiple of this many
+    # columns.
     stored_columns: int
 
     @abstractmethod

@@ -60,18 +60,13 @@ def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.
 
 def _adapters(model: torch.nn.Module) -> set[torch.nn.Module]:
     """peft's layers say which of their children are adapters."""
-    roots = [
-        child
-        for module in model.modules()
-        for name, child in module.named_children()
-        if name
-        in (
-            *getattr(type(module), "adapter_layer_names", ()),
-            *getattr(type(module), "other_param_names", ()),
-            "prompt_encoder",
-        )
-    ]
-    return {inner for root in roots for inner in root.modules()}
+    adapters: set[torch.nn.Module] = set()
+    for module in model.modules():
+        lists = [getattr(type(module), name, ()) for name in ("adapter_layer_names", "other_param_names")]
+        for name, child in module.named_children():
+            if name == "prompt_encoder" or any(name in names for names in lists):
+                adapters.update(child.modules())
+    return adapters
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
@@ -88,19 +83,13 @@ class Selection:
         self.model, self.scheme = model, scheme
         self.layers: dict[str, Any] = {}
         self.reasons: dict[torch.nn.Module, str] = {}
-        skipped, adapters = _skipped(model, skip), _adapters(model)
+        spared = dict.fromkeys(_adapters(model), "adapter") | dict.fromkeys(_skipped(model, skip), "skipped")
         owners = Counter(
             _memory_of(p) for module in model.modules() for p in module.parameters(recurse=False)
         )
         module: Any
         for name, module in model.named_modules():
-            if (
-                reason := "skipped"
-                if module in skipped
-                else "adapter"
-                if module in adapters
-                else obstacle(module)
-            ):
+            if reason := spared.get(module) or obstacle(module):
                 self.reasons[module] = reason
             elif isinstance(module, Linear):
                 if module.scheme != scheme:

@@ -20,7 +20,8 @@ def as_codes(name: str, operand: Any, scale: object) -> Any:
         return operand
     if scale is None:
         raise TypeError(
-            f"{name} is a pytk.QuantizedTensor, whose codes mean nothing without their scale. Pass the layer's "
-            f"weight_scale too, or use {name}.dequantize() for the values or {name}.parts() for the codes"
+            f"{name} is a pytk.QuantizedTensor, whose codes mean nothing without their scale. "
+            f"Pass the layer's weight_scale too, or use {name}.dequantize() for the values or "
+            f"{name}.parts() for the codes"
         )
     return torch.ops.pytk.codes(operand.detach())

@@ -83,7 +83,8 @@ def with_codes(call: GemmCall) -> GemmCall:
         as_codes(call.name_of("x"), call.x, call.x_scale),
         as_codes(call.name_of("w"), call.w, call.w_scale),
     )
-    return GemmCall(x, w, *tuple(call)[2:])
+    rest: tuple[Any, ...] = tuple(call)[2:]
+    return GemmCall(x, w, *rest)
 
 
 def dispatch_gemm(call: GemmCall) -> torch.Tensor:

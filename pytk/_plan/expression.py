@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ def _number(node: ast.Constant) -> _Term:
 
 
 def _chain(comparisons: list[ast.cmpop]) -> _Operation | None:
-    """`a < b < c`. A lambda names each operand once, so nested chains cannot double the source at each level."""
+    """`a < b < c`. A lambda names each operand once, so nested chains cannot double the source."""
     links = [_OPERATORS[type(link)] for link in comparisons if type(link) in _OPERATORS]
     if len(links) < len(comparisons):
         return None
@@ -93,8 +94,8 @@ def _chain(comparisons: list[ast.cmpop]) -> _Operation | None:
     product = " * ".join(link.cuda.format(*pair) for link, pair in zip(links, pairwise(names), strict=True))
     return _Operation(
         f"[]({parameters}) {{{{ return {product}; }}}}({', '.join('{}' for _ in names)})",
-        lambda *values: math.prod(
-            link.plain(*pair) for link, pair in zip(links, pairwise(values), strict=True)
+        lambda *values: reduce(
+            torch.mul, (link.plain(*pair) for link, pair in zip(links, pairwise(values), strict=True))
         ),
     )
 

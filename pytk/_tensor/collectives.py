@@ -13,12 +13,12 @@ from pytk._formats.base import as_integers
 def spread(
     local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:
-    """The contiguous tensor of this shape of which `local` is this rank's share. It sends and copies nothing."""
+    """The contiguous tensor of this shape of which `local` is this rank's share. Nothing is sent."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     # from_local would move a tensor that FSDP keeps on the CPU to the mesh's device.
     meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), local.dtype)
-    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)  # type: ignore[call-arg]
+    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
 def gathered(tensor: Any) -> Any:

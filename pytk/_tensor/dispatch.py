@@ -164,8 +164,8 @@ def _check_frozen(weight: QuantizedTensor) -> None:
 
 def cannot_train(name: str) -> str:
     return (
-        f"{name} requires a gradient, but pytk cannot train a quantised weight: small updates would be rounded "
-        "away. Freeze it with requires_grad_(False) and train an adapter, or name the layer in `skip`"
+        f"{name} requires a gradient, but pytk cannot train a quantised weight: small updates would be "
+        "rounded away. Freeze it with requires_grad_(False) and train an adapter, or name the layer in `skip`"
     )
 
 
@@ -218,7 +218,7 @@ def _on_values(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _wait(result: Any) -> None:
     for leaf in tree_leaves(result):
         if isinstance(leaf, torch.ScriptObject):
-            torch.distributed.Work.unbox(leaf).wait()  # type: ignore[attr-defined]
+            torch.distributed.Work.unbox(leaf).wait()
 
 
 def _broadcast(op: Any, tensors: list[QuantizedTensor], *args: Any) -> Any:

@@ -1,7 +1,7 @@
 """A rank's share of a quantised weight under FSDP2, which gathers codes and scales in place of values."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,7 +18,7 @@ from pytk._tensor.tensor import QuantizedTensor
 
 @dataclass(eq=False)
 class ShardStore(Store):
-    """Each stored tensor is split by its own rows, so gathering them gives the whole weight with no repacking.
+    """Each stored tensor is split by its own rows, so gathering gives the whole weight with no repacking.
 
     Those need not be the rows of values that FSDP assigns to this rank. Reading the values then needs the
     other ranks, as writing them always does, since scales may span ranks.
@@ -30,7 +30,7 @@ class ShardStore(Store):
     @staticmethod
     def of(whole: Store, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> "ShardStore":
         store = ShardStore(**vars(whole), mesh=mesh, placements=placements)
-        return store.map(lambda part: share_of(part, mesh, store._placements_of(part)))
+        return cast(ShardStore, store.map(lambda part: share_of(part, mesh, store._placements_of(part))))
 
     def _placements_of(self, part: torch.Tensor) -> list[Placement]:
         return [Shard(0) if part.dim() and not p.is_replicate() else Replicate() for p in self.placements]
@@ -124,7 +124,7 @@ class WeightShard(QuantizedTensor):
         return QuantizedTensor._over(unsharded, dtype), ()
 
 
-def sharded_like(parameter: DTensor, whole: Store) -> WeightShard:
+def sharded_like(parameter: DTensor, whole: Store) -> QuantizedTensor:
     return WeightShard._over(
         ShardStore.of(whole, parameter.device_mesh, parameter.placements), parameter.dtype
     )
@@ -134,7 +134,8 @@ def keep_quantized(parameter: DTensor, weight: QuantizedTensor) -> None:
     """FSDP has made `parameter` by copying its rows of `weight` as floats. This puts codes in their place."""
     if any(placement.is_shard() and placement != Shard(0) for placement in parameter.placements):
         raise ValueError(
-            f"FSDP can shard {weight._store.name} only along dimension 0; have shard_placement_fn return None for it"
+            f"FSDP can shard {weight._store.name} only along dimension 0; "
+            "have shard_placement_fn return None for it"
         )
     floats = parameter._local_tensor
     with lasting():

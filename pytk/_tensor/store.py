@@ -16,7 +16,7 @@ FLOAT_TYPES = (*WIDE_TYPES, torch.float64)
 
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
-    """For making a weight's tensors. Made under inference mode, they could never be updated or trained above."""
+    """For making a weight's tensors. Made under inference mode, they could never be updated."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 

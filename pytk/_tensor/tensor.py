@@ -113,7 +113,7 @@ class QuantizedTensor(CodedTensor):
     def scheme(self) -> str:
         return self._store.format.scheme
 
-    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:  # type: ignore[override]
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The values as a plain tensor, in `dtype` or else in this tensor's type."""
         check_type("dtype", self.dtype if dtype is None else dtype, FLOAT_TYPES)
         return torch.ops.pytk.dequantize_weight(self.detach(), dtype or self.dtype)
@@ -140,7 +140,7 @@ class QuantizedTensor(CodedTensor):
         self._store = other._store
 
     def _converted(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensor":
-        """What `Module.to` and its kin make of the weight: its tensors move, and a cast changes only its type."""
+        """The weight after `Module.to` or its kin: its tensors move, and a cast changes only its type."""
 
         def keeping_bits(part: torch.Tensor) -> torch.Tensor:
             bits = fn(original := as_integers(part))
@@ -154,7 +154,7 @@ class QuantizedTensor(CodedTensor):
         return self._like(store if has_moved else self._store, dtype if dtype in FLOAT_TYPES else None)
 
     def _successor(self, new: torch.Tensor) -> "QuantizedTensor":
-        """`new` as a weight that takes this one's place, and if it can, its memory: captured graphs read there.
+        """`new` as a weight in this one's place, and if it can be, in its memory, where graphs read.
 
         This weight and its views then keep their values in a copy, as they would if `new` had its own memory.
         """
@@ -176,7 +176,7 @@ class QuantizedTensor(CodedTensor):
             store.parts.copy_(incoming)
         return self._over(store, new.dtype)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -186,7 +186,7 @@ class QuantizedTensor(CodedTensor):
             raise RuntimeError(f"cannot rebind a view of {self._store.name}; write into it with copy_")
         self._become(self._successor(new))
 
-    def requires_grad_(self, requires_grad: bool = True) -> "QuantizedTensor":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "QuantizedTensor":
         # When FSDP moves a tensor subclass to the mesh's device, it forgets that the parameter was frozen.
         if not (requires_grad and called_from(FSDP, "_move_states_to_device")):
             super().requires_grad_(requires_grad)
@@ -227,8 +227,9 @@ class QuantizedTensor(CodedTensor):
     def __dlpack__(self, *arguments: Any, **options: Any) -> Any:
         raise BufferError(f"no memory holds the values of {self._store.name}; export its dequantize()")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"QuantizedTensor({self.scheme!r}, shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        facts = f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+        return f"QuantizedTensor({self.scheme!r}, {facts})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         store = self._store

@@ -49,7 +49,8 @@ class QuantizedLayer(torch.nn.Module):
     _hf_quantized_needs_local_tp = True
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        given = weight = self._parameters.get("weight")
+        weight: Any = self._parameters.get("weight")
+        given = weight
         if type(weight) is not QuantizedTensor:
             weight = self._quantized_for_one_call(given := self.weight)
         n, k = weight._store.shape
@@ -63,7 +64,7 @@ class QuantizedLayer(torch.nn.Module):
         rows = input if len(leading) == 1 else input.reshape(leading.numel(), k)
         bias = self.bias if self._adds_bias else None
         out = multiply(rows, weight, plain_bias(bias) if self._shard else bias)
-        if torch.is_grad_enabled() and given.requires_grad:  # type: ignore[union-attr]
+        if torch.is_grad_enabled() and given.requires_grad:
             out = RefuseTraining.apply(out, given, weight._store.name)
         return out if len(leading) == 1 else out.view(*leading, n)
 
@@ -153,7 +154,7 @@ class QuantizedLayer(torch.nn.Module):
     def _key_prefix(self) -> str:
         """A tensor-parallel shard's keys differ by rank, so no file can take one rank's for another's.
 
-        torch's distributed state dicts ask on every rank at once, so they get the whole weight's keys instead.
+        torch's distributed state dicts ask on every rank at once, so they get the whole weight's keys.
         """
         return "" if self._split is not None and called_from(STATE_DICT_API) else self._shard
 
@@ -199,13 +200,14 @@ class QuantizedLayer(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _join_entries(self, state: Any, prefix: str, is_whole: bool) -> None:
-        """Turns the weight's entries into one tensor like the layer's own, which torch then copies or assigns."""
+        """Turns the weight's entries into one tensor like the layer's own, for torch to copy or assign."""
         own: Store = local_of(self.weight)._store
         shape, fetch = own.shape, lambda entry: entry
         if is_sharded := self._is_sharded():
+            from pytk._tensor.collectives import gathered
             from pytk.nn import _sharded
 
-            shape, fetch = _sharded.whole_shape(self) if is_whole else own.shape, _sharded.gathered
+            shape, fetch = _sharded.whole_shape(self) if is_whole else own.shape, gathered
             if is_dtensor(self.bias) and isinstance(bias := state.get(f"{prefix}bias"), torch.Tensor):
                 state[f"{prefix}bias"] = _sharded.bias_like(self.bias, bias, is_whole)
         given, store = state.get(f"{prefix}weight"), None
@@ -247,7 +249,8 @@ def _check_layout(prefix: str, own: Store, shape: tuple[int, ...], *saved: Any) 
 
     if saved != (own.format, shape, own.transposed):
         raise ValueError(
-            f"{prefix}weight was saved as {shown(*saved)}; the layer is {shown(own.format, shape, own.transposed)}"
+            f"{prefix}weight was saved as {shown(*saved)}; "
+            f"the layer is {shown(own.format, shape, own.transposed)}"
         )
 
 

@@ -92,7 +92,7 @@ def convert(layer: Any, store: Store, dtype: torch.dtype, name: str = "") -> Non
     `name` is the layer's in its model, for errors.
     """
     if not isinstance(layer, Linear):
-        layer.__class__ = Linear if type(layer) is torch.nn.Linear else _quantized_class(type(layer))
+        layer.__class__ = Linear if type(layer) is torch.nn.Linear else _quantized_class(layer.__class__)
     layer.out_features, layer.in_features = store.shape
     unnamed = f"the weight of a pytk.nn.Linear({layer.in_features}, {layer.out_features})"
     layer._install(store, dtype, f"{name}.weight" if name else vars(layer).get("_weight_name", unnamed))

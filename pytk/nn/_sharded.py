@@ -6,14 +6,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from pytk._tensor import QuantizedTensor
-from pytk._tensor.collectives import gathered, share_of, spread
+from pytk._tensor.collectives import share_of, spread
 from pytk._tensor.fsdp import ShardStore, sharded_like
 from pytk._tensor.split import Split
 from pytk._tensor.store import Store
 from pytk.nn import _state
 from pytk.nn._slot import local_of
-
-__all__ = ["gathered"]
 
 
 def split_of(layer: Any) -> Split | None:

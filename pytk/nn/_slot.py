@@ -1,4 +1,4 @@
-"""Where a layer keeps its weight. Libraries replace parameters here directly, past every method of a module."""
+"""Where a layer keeps its weight. Libraries replace parameters here directly, past a module's methods."""
 
 import sys
 from typing import Any
@@ -25,7 +25,7 @@ def plain_bias(bias: Any) -> Any:
 
 
 def as_parameter(weight: torch.Tensor, like: torch.Tensor | None = None) -> Any:
-    """It is frozen unless `like` requires a gradient, and takes transformers' mark of a loaded weight from it."""
+    """It is frozen unless `like` requires a gradient, and takes transformers' mark of loading from it."""
     with torch.inference_mode(False):
         parameter = torch.nn.Parameter(weight, like is not None and like.requires_grad)
     if getattr(like, "_is_hf_initialized", False):
@@ -46,7 +46,7 @@ def replacement(old: Any, new: Any) -> Any:
 
 
 class Parameters(dict[str, Any]):
-    """A layer's `_parameters`. Most writes to it are loans, as by FSDP or functional_call, and are left alone."""
+    """A layer's `_parameters`. Most writes, as by FSDP or functional_call, are temporary and left alone."""
 
     def __setitem__(self, name: str, new: Any) -> None:
         old = self.get(name)

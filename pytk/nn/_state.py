@@ -23,7 +23,7 @@ def header(format: Format, shape: tuple[int, ...], transposed: bool) -> torch.Te
 
 
 def _as_bytes(part: torch.Tensor) -> torch.Tensor:
-    """Not every backend and file carries FP8, and code that casts a state dict's floats must pass these by."""
+    """Not every backend and file carries FP8, and code that casts a state dict's floats must skip these."""
     return part.view(torch.uint8) if part.element_size() == 1 else part
 
 
@@ -43,8 +43,8 @@ def described(prefix: str, given: Any) -> tuple[int, Format, tuple[int, ...], bo
     found = given.flatten().tolist() if isinstance(given, torch.Tensor) else []
     if found[:1] not in ([1], [VERSION]):
         raise ValueError(
-            f"{prefix}{HEADER} gives version {found[0] if found else 'none'}, and this pytk reads versions 1 to "
-            f"{VERSION}; upgrade pytk, or use load_checkpoint for other libraries' files"
+            f"{prefix}{HEADER} gives version {found[0] if found else 'none'}, and this pytk reads "
+            f"versions 1 to {VERSION}; upgrade pytk, or use load_checkpoint for other libraries' files"
         )
     if len(found) < (4 if found[0] == 1 else 5) or min(found) < 0:
         raise ValueError(f"{prefix}{HEADER} is {found}, which is no header of version {found[0]}")
@@ -55,7 +55,7 @@ def described(prefix: str, given: Any) -> tuple[int, Format, tuple[int, ...], bo
 
 
 def read(prefix: str, entry: Callable[[str], Any]) -> Store:
-    """The weight in some entries, which it may share memory with. `entry` gives None for a key that is absent."""
+    """The weight in some entries, which it may share memory with. `entry` gives None for an absent key."""
     version, format, shape, transposed = described(prefix, entry(HEADER))
     parts = {}
     # torch would cast a wrong type, and would load some tensors though others are missing.

@@ -52,7 +52,9 @@ def test_pip_installs_it_and_it_runs(tmp_path, device):
 @pytest.mark.parametrize("name", ["torch_", "Torch", "pytk_kernels", "_numpy", "mlp_in"])
 def test_a_package_never_takes_another_distributions_name(name, tmp_path):
     pytk.GemmPlan(E4M3, name=name).emit(tmp_path)
-    distribution = canonicalize_name(re.search(r'name="(.*)"', (tmp_path / "setup.py").read_text())[1], validate=True)
+    distribution = canonicalize_name(
+        re.search(r'name="(.*)"', (tmp_path / "setup.py").read_text())[1], validate=True
+    )
     assert distribution.startswith(f"pytk-plan-{canonicalize_name(name.strip('_'))}")
 
 

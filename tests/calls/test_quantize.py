@@ -132,7 +132,10 @@ def test_misuse():
         (TypeError, "data's dtype", pytk.dequantize, (t, 1.0)),
         (ValueError, r"scale has shape \[5\].*row \[4, 1\]", pytk.dequantize, (data, torch.ones(5))),
         (ValueError, 'row or block.*granularity="block"', pytk.dequantize, (data, torch.ones(1, 4))),
-        *((ValueError, "outside float32's range", pytk.dequantize, (data, far)) for far in (1e-60, 1e300, -(10**400))),
+        *(
+            (ValueError, "outside float32's range", pytk.dequantize, (data, far))
+            for far in (1e-60, 1e300, -(10**400))
+        ),
         (ValueError, "scale is on meta", pytk.dequantize, (data, torch.ones(4, device="meta"))),
     ]:
         with pytest.raises(error, match=message):

@@ -17,7 +17,9 @@ NOTE = (
 
 
 def test_nvcc_12_8_is_refused_with_the_reason(tmp_path, monkeypatch):
-    (nvcc := tmp_path / "nvcc").write_text("#!/bin/sh\necho __CUDACC_VER_MAJOR__=12 __CUDACC_VER_MINOR__=8 >&2\n")
+    (nvcc := tmp_path / "nvcc").write_text(
+        "#!/bin/sh\necho __CUDACC_VER_MAJOR__=12 __CUDACC_VER_MINOR__=8 >&2\n"
+    )
     nvcc.chmod(0o755)
     monkeypatch.setattr(toolchain, "_candidates", lambda: [nvcc])
     with pytest.raises(BuildError, match=r"12\.9 or later.*C7515"):

@@ -56,7 +56,9 @@ def test_conv1d_layers_load_and_offload(device, tmp_path):
     (source := gpt2(device)).save_pretrained(tmp_path)
     model = accelerate.load_checkpoint_and_dispatch(quantized(gpt2(), "fp8"), str(tmp_path), {"": device})
     model.tie_weights()
-    assert torch.equal(logits(accelerate.cpu_offload(model, device), device), logits(quantized(source, "fp8")))
+    assert torch.equal(
+        logits(accelerate.cpu_offload(model, device), device), logits(quantized(source, "fp8"))
+    )
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
@@ -66,7 +68,9 @@ def test_a_block_on_disk(scheme, when, device, tmp_path):
     (quantized(source, scheme) if when == "before saving" else source).save_pretrained(tmp_path / "in")
     options = {"device_map": device_map(device, "disk"), "offload_folder": tmp_path / "offload"}
     if when == "after loading":
-        model = quantized(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", **options), scheme)
+        model = quantized(
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", **options), scheme
+        )
     else:
         model = pytk.from_pretrained(tmp_path / "in", scheme, **options)
     assert model.model.layers[1].mlp.up_proj.weight.is_meta
@@ -77,7 +81,9 @@ def test_a_block_on_disk(scheme, when, device, tmp_path):
 
 def test_a_layer_that_stands_in_two_places_is_not_taken_for_the_others(tmp_path):
     shared = torch.nn.Linear(32, 32)
-    model = quantized(torch.nn.Sequential(shared, torch.nn.Linear(32, 32), shared, torch.nn.Linear(32, 32)), "fp8")
+    model = quantized(
+        torch.nn.Sequential(shared, torch.nn.Linear(32, 32), shared, torch.nn.Linear(32, 32)), "fp8"
+    )
     expected = model(x := torch.randn(3, 32))
     accelerate.dispatch_model(model, {"0": "cpu", "1": "cpu", "2": "cpu", "3": "disk"}, offload_dir=tmp_path)
     assert torch.equal(model(x), expected)

@@ -248,7 +248,9 @@ def test_a_hub_snapshot_of_links_loads_and_needs_its_files_no_longer(tmp_path):
     with pytest.warns(UserWarning, match="no place for spare"):
         model = pytk.load_checkpoint(two_layers("meta"), snapshot)
     (blobs / "model.safetensors").write_bytes(b"")
-    np.testing.assert_array_equal(oracle.values(model[0].weight.parts()["data"]), oracle.values(tensors["0.weight"]))
+    np.testing.assert_array_equal(
+        oracle.values(model[0].weight.parts()["data"]), oracle.values(tensors["0.weight"])
+    )
     assert bool(model[0].bias.any())
 
 

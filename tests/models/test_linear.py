@@ -90,7 +90,10 @@ def test_a_float_layers_state_is_quantised_as_it_loads(scheme):
         ({"format": torch.tensor([3, 0, 136, 272, 0])}, "version 3"),
         ({"format": torch.tensor([2, 0, 136, 272])}, "no header of version 2"),
         ({"format": torch.tensor([2, 9, 136, 272, 0])}, "a scheme that this pytk does not know"),
-        ({"format": torch.tensor([1, 0, 136, 272]), "weight": torch.ones(136, 272)}, "weight's dtype must be"),
+        (
+            {"format": torch.tensor([1, 0, 136, 272]), "weight": torch.ones(136, 272)},
+            "weight's dtype must be",
+        ),
         ({"format": None}, "version none"),
         ({"format": torch.tensor([1, 2, 136, 272])}, r"saved as int8 \[136, 272\]; the layer is fp8"),
         ({"weight": torch.ones(136, 272, dtype=torch.int8)}, "weight's dtype must be torch.uint8"),

@@ -3,7 +3,6 @@ import re
 import subprocess
 import sys
 
-import pytest
 from inputs import ROOT
 
 
@@ -19,11 +18,15 @@ def torchrun(device, *arguments):
 
 
 def test_ranks_agree_with_the_unsharded_models(device):
-    files = [ROOT / f"tests/models/ranks/{name}.py" for name in ("tensor_parallel", "data_parallel", "checkpoints")]
+    files = [
+        ROOT / f"tests/models/ranks/{name}.py" for name in ("tensor_parallel", "data_parallel", "checkpoints")
+    ]
     print(output := torchrun(device, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *files))
     assert output.count(" passed") == (2 if device == "cpu" else 1)
 
 
 def test_the_example():
-    differences = re.findall(r": (\S+) from the unsharded", torchrun("cpu", ROOT / "examples/tensor_parallel.py"))
+    differences = re.findall(
+        r": (\S+) from the unsharded", torchrun("cpu", ROOT / "examples/tensor_parallel.py")
+    )
     assert len(differences) == 2 and max(map(float, differences)) < 1e-3

@@ -48,9 +48,13 @@ def test_train_save_load_merge_and_save(scheme, safe_merge, device, tmp_path):
     assert torch.equal(logits(model), tuned)
 
     wrapped = model.base_model.model.model.layers[1].mlp.down_proj
-    expected = stored_weight(wrapped.weight.dequantize() + wrapped.get_delta_weight("default").detach(), scheme)
+    expected = stored_weight(
+        wrapped.weight.dequantize() + wrapped.get_delta_weight("default").detach(), scheme
+    )
     merged = model.merge_and_unload(safe_merge=safe_merge)
-    np.testing.assert_allclose(oracle.values(merged.model.layers[1].mlp.down_proj.weight), expected, rtol=2e-7)
+    np.testing.assert_allclose(
+        oracle.values(merged.model.layers[1].mlp.down_proj.weight), expected, rtol=2e-7
+    )
     assert error(logits(merged), tuned) < ALLOWED.get(scheme, 0.1)
     merged.save_pretrained(tmp_path / "merged")
     assert_same_model(pytk.from_pretrained(tmp_path / "merged"), merged)
@@ -86,7 +90,9 @@ def test_variants_train_and_merge(variant, device):
 
 
 def test_conv1d_keeps_its_orientation(device):
-    model = peft.get_peft_model(quantized(gpt2(device), "int8"), lora(target_modules=["c_proj"], fan_in_fan_out=True))
+    model = peft.get_peft_model(
+        quantized(gpt2(device), "int8"), lora(target_modules=["c_proj"], fan_in_fan_out=True)
+    )
     untuned = logits(model)
     train(model)
     tuned = logits(model)
@@ -143,7 +149,12 @@ def test_the_trainer_resumes_from_its_checkpoint(device, tmp_path):
         torch.manual_seed(0)
         model = peft.get_peft_model(quantized(llama(device), "fp8"), lora())
         settings = transformers.TrainingArguments(
-            tmp_path, max_steps=4, save_steps=2, learning_rate=0.01, use_cpu=device == "cpu", disable_tqdm=True
+            tmp_path,
+            max_steps=4,
+            save_steps=2,
+            learning_rate=0.01,
+            use_cpu=device == "cpu",
+            disable_tqdm=True,
         )
         rows = [{"input_ids": row, "labels": row} for row in TOKENS]
         transformers.Trainer(model, settings, train_dataset=rows).train(resume)

@@ -41,7 +41,9 @@ def test_compiled_code_follows_new_weights_and_passes_gradients(scheme, device):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_saves_and_loads(scheme, strict, device):
     model, x = quantized(Owner().to(device), scheme), torch.randn(5, 144, device=device)
-    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}], strict=strict)
+    program = torch.export.export(
+        model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}], strict=strict
+    )
     torch.export.save(program, saved := io.BytesIO())
     x = torch.randn(9, 144, device=device)
     for other in program, torch.export.load(io.BytesIO(saved.getvalue())), program.run_decompositions():
@@ -63,7 +65,10 @@ def test_whole_models(make, scheme, device):
 def test_compiled_graphs_read_the_weights_where_they_are(scheme):
     """If inductor took them for inputs, it would copy every weight before each replay."""
     model = quantized(torch.nn.Sequential(torch.nn.Linear(1024, 4096, False, "cuda", torch.bfloat16)), scheme)
-    compiled, x = torch.compile(model, mode="reduce-overhead", fullgraph=True), torch.randn(4, 1024).cuda().bfloat16()
+    compiled, x = (
+        torch.compile(model, mode="reduce-overhead", fullgraph=True),
+        torch.randn(4, 1024).cuda().bfloat16(),
+    )
     before = torch.cuda.memory_allocated()
     with torch.no_grad():
         for _ in range(4):

@@ -34,7 +34,9 @@ def named_layer(scheme, device, dtype=torch.float32):
 
 
 def assert_holds(weight, values, scheme):
-    np.testing.assert_allclose(oracle.values(weight.dequantize(torch.float32)), stored_weight(values, scheme), rtol=2e-7)
+    np.testing.assert_allclose(
+        oracle.values(weight.dequantize(torch.float32)), stored_weight(values, scheme), rtol=2e-7
+    )
 
 
 @every_scheme
@@ -42,9 +44,16 @@ def assert_holds(weight, values, scheme):
 def test_values_and_parts(scheme, shape, device):
     source = drawn(*shape, device=device, dtype=torch.bfloat16)
     weight = pytk.quantize_weight(source, scheme)
-    assert (weight.scheme, weight.shape, weight.dtype, weight.device) == (scheme, shape, source.dtype, source.device)
+    assert (weight.scheme, weight.shape, weight.dtype, weight.device) == (
+        scheme,
+        shape,
+        source.dtype,
+        source.device,
+    )
     assert type(weight.dequantize()) is torch.Tensor and weight.dequantize().dtype == torch.bfloat16
-    for matrix, values in zip(*(t.reshape(-1, *shape[-2:]) if t.numel() else [] for t in (weight, source)), strict=True):
+    for matrix, values in zip(
+        *(t.reshape(-1, *shape[-2:]) if t.numel() else [] for t in (weight, source)), strict=True
+    ):
         assert_holds(matrix, values, scheme)
     again = pytk.QuantizedTensor.from_parts(**weight.parts())
     assert_same_weight(again, weight)
@@ -139,14 +148,18 @@ WRITES = {
     "data =": lambda layer, new: setattr(layer.weight, "data", new),
     "a parameter": lambda layer, new: setattr(layer, "weight", torch.nn.Parameter(new)),
     "a tensor": lambda layer, new: setattr(layer, "weight", new),
-    "a quantised tensor": lambda layer, new: setattr(layer, "weight", pytk.quantize_weight(new, layer.scheme)),
+    "a quantised tensor": lambda layer, new: setattr(
+        layer, "weight", pytk.quantize_weight(new, layer.scheme)
+    ),
     "register_parameter": lambda layer, new: layer.register_parameter("weight", torch.nn.Parameter(new)),
     "indexing": lambda layer, new: layer.weight.__setitem__(slice(None), new),
     "a transposed view": lambda layer, new: layer.weight.T.copy_(new.T),
     "arithmetic": lambda layer, new: layer.weight.zero_().add_(new),
     "out=": lambda layer, new: torch.mul(new, 1, out=layer.weight),
     "foreach": lambda layer, new: torch._foreach_copy_([layer.weight], [new]),
-    "vector_to_parameters": lambda layer, new: torch.nn.utils.vector_to_parameters(new.flatten(), [layer.weight]),
+    "vector_to_parameters": lambda layer, new: torch.nn.utils.vector_to_parameters(
+        new.flatten(), [layer.weight]
+    ),
     "load_state_dict": by_state_dict(False),
     "load_state_dict, assign": by_state_dict(True),
     "a quantised state": by_quantized_state(False),
@@ -230,7 +243,9 @@ def test_what_cannot_be_done_names_the_layer_and_changes_nothing(scheme, device)
         "out-of-place": lambda: layer.weight.t_(),
         "dequantize": lambda: torch.from_dlpack(layer.weight),
     }.items():
-        with pytest.raises((TypeError, ValueError, RuntimeError, BufferError), match=rf"proj\.weight.*{message}"):
+        with pytest.raises(
+            (TypeError, ValueError, RuntimeError, BufferError), match=rf"proj\.weight.*{message}"
+        ):
             call()
     assert_same_weight(layer.weight, before)
 
@@ -275,7 +290,9 @@ def test_a_layer_moved_under_inference_mode_can_be_updated_and_trained_through(s
 @every_scheme
 def test_forward_dispatches_nothing_to_the_subclass(scheme, device, monkeypatch):
     layer, x = named_layer(scheme, device), torch.randn(3, K, device=device, requires_grad=True)
-    monkeypatch.setattr(pytk.QuantizedTensor, "__torch_dispatch__", classmethod(lambda *_: pytest.fail("dispatched")))
+    monkeypatch.setattr(
+        pytk.QuantizedTensor, "__torch_dispatch__", classmethod(lambda *_: pytest.fail("dispatched"))
+    )
     layer(x).sum().backward()
     with torch.inference_mode():
         layer(x)
@@ -287,7 +304,13 @@ def test_forward_dispatches_nothing_to_the_subclass(scheme, device, monkeypatch)
 def test_floats_that_stand_in_for_the_weight(scheme):
     layer, new, x = named_layer(scheme, "cpu"), drawn(N, K), torch.randn(3, K)
     before = layer.weight.clone()
-    assert_output(torch.func.functional_call(layer, {"weight": new}, x), x, stored_weight(new, scheme), layer.bias, scheme)
+    assert_output(
+        torch.func.functional_call(layer, {"weight": new}, x),
+        x,
+        stored_weight(new, scheme),
+        layer.bias,
+        scheme,
+    )
     assert_same_weight(layer.weight, before)
 
     prune.l1_unstructured(layer, "weight", 0.5)
@@ -306,7 +329,13 @@ def test_copies_are_exact_and_separate(scheme, device):
     torch.save(weight, saved := io.BytesIO())
     loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
     before = weight.dequantize()
-    for other in weight.clone(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), loaded, weight.to("cpu", copy=True):
+    for other in (
+        weight.clone(),
+        copy.deepcopy(weight),
+        pickle.loads(pickle.dumps(weight)),
+        loaded,
+        weight.to("cpu", copy=True),
+    ):
         assert_same_weight(other, weight)
         other.zero_()
     assert torch.equal(weight, before)
@@ -336,17 +365,23 @@ def test_a_gemm_takes_the_weight_beside_its_scale(scheme, device):
     assert torch.equal(call(x), expected)
     assert torch.equal(torch.compile(call, fullgraph=True, backend="aot_eager")(x), expected)
     assert torch.equal(pytk.dequantize(layer.weight, scale), layer.dequantized_weight())
-    assert pytk.explain(pytk.gemm, x, layer.weight, w_scale=scale) == pytk.explain(pytk.gemm, x, codes, w_scale=scale)
-    with pytest.raises(TypeError, match="w is a pytk.QuantizedTensor, whose codes mean nothing"):
+    assert pytk.explain(pytk.gemm, x, layer.weight, w_scale=scale) == pytk.explain(
+        pytk.gemm, x, codes, w_scale=scale
+    )
+    with pytest.raises(TypeError, match=r"w is a pytk\.QuantizedTensor, whose codes mean nothing"):
         pytk.gemm(x, layer.weight)
     if scheme == "int8":
         assert torch.equal(torch._int_mm(x, layer.weight.t()), pytk.gemm(x, codes))
-        assert torch.equal(pytk.gemm(x, layer.weight[8:40], x_scale=x_scale, w_scale=scale[8:40]), expected[:, 8:40])
+        assert torch.equal(
+            pytk.gemm(x, layer.weight[8:40], x_scale=x_scale, w_scale=scale[8:40]), expected[:, 8:40]
+        )
 
 
 def test_an_nvfp4_gemm_takes_the_weight_beside_its_scales(device):
     layer, x = named_layer("nvfp4", device), torch.randn(32, K, device=device).bfloat16()
     options = {"global_scale": layer.global_scale, "bias": layer.bias.detach()}
-    packed = pytk.PackedNvfp4({"header": torch.tensor([1, N, K]), "codes": layer.weight, "scales": layer.weight_scale})
+    packed = pytk.PackedNvfp4(
+        {"header": torch.tensor([1, N, K]), "codes": layer.weight, "scales": layer.weight_scale}
+    )
     assert torch.equal(pytk.nvfp4_gemm(x, packed, **options), layer(x))
     assert torch.equal(pytk.nvfp4_gemm(x, layer.weight, w_scale=layer.weight_scale, **options), layer(x))

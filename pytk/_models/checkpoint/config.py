@@ -118,8 +118,8 @@ def _record(config: dict[str, Any]) -> tuple[dict[str, str], dict[str, float]]:
     record = section(config.get("pytk"), "the pytk record")
     if record and record.get("version") != RECORD_VERSION:
         raise ValueError(
-            f"the checkpoint's pytk record has version {record.get('version')!r}, and this pytk reads version "
-            f"{RECORD_VERSION}; upgrade pytk"
+            f"the checkpoint's pytk record has version {record.get('version')!r}, and this pytk reads "
+            f"version {RECORD_VERSION}; upgrade pytk"
         )
     float_layers, global_scales = (section(record.get(key), key) for key in ("float_layers", "global_scales"))
     if not all(isinstance(value, float) for value in global_scales.values()):

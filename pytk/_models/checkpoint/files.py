@@ -48,7 +48,7 @@ def _shard_path(folder: Path, name: Any) -> Path:
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    """The files that transformers would read: the one that the configuration names, the single one or the index's."""
+    """As transformers chooses: the file that the configuration names, the single one, or the index's."""
     named = read_json(folder / "config.json").get("transformers_weights")
     single, index = (named, named) if isinstance(named, str) else (_SINGLE, _INDEX)
     if single.endswith(".safetensors") and os.path.lexists(folder / single):

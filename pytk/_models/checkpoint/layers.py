@@ -42,6 +42,10 @@ def _key(layer: str, leaf: str) -> str:
     return f"{layer}.{leaf}" if layer else leaf
 
 
+def _is_known(leaf: str) -> bool:
+    return bool(COMPANIONS.fullmatch(leaf) or NOT_NEEDED.fullmatch(leaf) or leaf.startswith(EXACT))
+
+
 def _finite(name: str, scale: torch.Tensor) -> torch.Tensor:
     if not scale.float().isfinite().all():
         raise ValueError(f"{name} gives a scale that is NaN or infinite")
@@ -67,56 +71,50 @@ class LayerReader:
         for owner, _, leaf in (name.rpartition(".") for name in tensors):
             leaves[owner].add(leaf)
         for name, module in model.named_modules(remove_duplicate=False):
-            strange = {
-                leaf for leaf in leaves.get(name, ()) if leaf not in module._parameters | module._buffers
-            }
-            is_quantized = name in self.float_layers or any(map(COMPANIONS.fullmatch, strange))
-            if is_quantized and (reason := obstacle(module)):
+            self._examine(name, module, leaves.get(name, set()), description is not None)
+
+    def _examine(self, name: str, module: Any, leaves: set[str], is_described: bool) -> None:
+        """`leaves` are the last names of the checkpoint's tensors for this module."""
+        extra = {leaf for leaf in leaves if leaf not in module._parameters | module._buffers}
+        if name in self.float_layers or any(map(COMPANIONS.fullmatch, extra)):
+            if reason := obstacle(module):
                 raise ValueError(
-                    f"{_key(name, 'weight')} is quantised, but pytk cannot convert its {type(module).__name__}: {reason}"
+                    f"{_key(name, 'weight')} is quantised, but pytk cannot convert its "
+                    f"{type(module).__name__}: {reason}"
                 )
-            if is_quantized:
-                self.layers[name], shape = module, module.weight.shape
-                self._shapes[name] = tuple(shape[::-1] if is_conv1d(module) else shape)  # type: ignore[assignment,index]
-            # Beside a weight, such as a bias or a scale on the inputs, they would change its meaning.
-            harmful = [
-                leaf
-                for leaf in sorted(strange)
-                if not (COMPANIONS.fullmatch(leaf) or NOT_NEEDED.fullmatch(leaf) or leaf.startswith(EXACT))
-            ]
-            harmful += ["bias"] * ("bias" in leaves.get(name, ()) and getattr(module, "bias", 0) is None)
-            if harmful and (is_quantized or (description and isinstance(module, torch.nn.Linear))):
-                raise ValueError(
-                    f"the checkpoint has {listed([_key(name, leaf) for leaf in harmful])}, which the model's layers cannot use"
-                )
+            self.layers[name], shape = module, module.weight.shape
+            self._shapes[name] = tuple(shape[::-1] if is_conv1d(module) else shape)
+        elif not (is_described and isinstance(module, torch.nn.Linear)):
+            return
+        # An unknown tensor beside a weight, such as a scale on the inputs, would change the weight's meaning.
+        unknown = [leaf for leaf in sorted(extra) if not _is_known(leaf)]
+        if "bias" in leaves and getattr(module, "bias", 0) is None:
+            unknown.append("bias")
+        if unknown:
+            keys = listed([_key(name, leaf) for leaf in unknown])
+            raise ValueError(f"the checkpoint has {keys}, which the model's layers cannot use")
 
     def check_floats(self) -> None:
         """Codes that no scale goes with must not load as values."""
         codes = {_key(name, "weight") for name in self.layers}
         for name, own in self.model.state_dict(keep_vars=True).items():
-            if (
-                name in self.tensors
-                and name not in codes
-                and torch.is_tensor(own)
-                and own.is_floating_point()
-            ):
-                dtype = self.tensors.like(name).dtype
-                is_codes = dtype.itemsize == 1 or not dtype.is_floating_point
-                if (
-                    is_codes
-                    and dtype != own.dtype
-                    and (
-                        self.description.schemes
-                        or (own.dim() > 1 and dtype in _SCHEMES_BY_TYPE and name.endswith("weight"))
-                    )
-                ):
-                    if any(f"{name}{end}" in self.tensors for end in ("_scale", "_scale_inv")):
-                        raise ValueError(
-                            f"{name} is quantised, but it is no linear layer's weight; quantised experts are not supported"
-                        )
-                    raise ValueError(
-                        f"{name} is {dtype}, but the checkpoint has no {name}_scale or {name}_scale_inv"
-                    )
+            is_float = torch.is_tensor(own) and own.is_floating_point()
+            if not (is_float and name in self.tensors and name not in codes and self._holds_codes(name, own)):
+                continue
+            if any(f"{name}{end}" in self.tensors for end in ("_scale", "_scale_inv")):
+                raise ValueError(
+                    f"{name} is quantised, but it is no linear layer's weight; "
+                    "quantised experts are not supported"
+                )
+            dtype = self.tensors.like(name).dtype
+            raise ValueError(f"{name} is {dtype}, but the checkpoint has no {name}_scale or {name}_scale_inv")
+
+    def _holds_codes(self, name: str, own: torch.Tensor) -> bool:
+        dtype = self.tensors.like(name).dtype
+        if dtype == own.dtype or (dtype.is_floating_point and dtype.itemsize > 1):
+            return False
+        is_like_a_weight = own.dim() > 1 and dtype in _SCHEMES_BY_TYPE and name.endswith("weight")
+        return is_like_a_weight or bool(self.description.schemes)
 
     def has_codes(self, layer: str) -> bool:
         return layer not in self.float_layers
@@ -135,11 +133,13 @@ class LayerReader:
         allowed, dtype = self.description.schemes, self.like_codes(layer).dtype
         if not allowed:
             raise ValueError(
-                f"{_key(layer, 'weight')} is quantised, but config.json has no quantization_config that says how"
+                f"{_key(layer, 'weight')} is quantised, "
+                "but config.json has no quantization_config that says how"
             )
         if not (possible := allowed & _SCHEMES_BY_TYPE.get(dtype, set())):
             raise ValueError(
-                f"{_key(layer, 'weight')} is {dtype}, but the configuration describes {', '.join(sorted(allowed))}"
+                f"{_key(layer, 'weight')} is {dtype}, "
+                f"but the configuration describes {', '.join(sorted(allowed))}"
             )
         if len(possible) == 1:
             return possible.pop()
@@ -166,7 +166,8 @@ class LayerReader:
                 store = Store(format, format.pack(plain.map(lambda part: part.to(device)), shape), shape)
         if (store.shape, store.transposed) != (shape, transposed):
             raise ValueError(
-                f"{name} has {store.shape[0]} outputs and {store.shape[1]} inputs; the model's {type(self.layers[layer]).__name__} has {shape[0]} and {shape[1]}"
+                f"{name} has {store.shape[0]} outputs and {store.shape[1]} inputs; "
+                f"the model's {type(self.layers[layer]).__name__} has {shape[0]} and {shape[1]}"
             )
         return store
 
@@ -186,9 +187,8 @@ class LayerReader:
         return tensor
 
     def _check_symmetric(self, layer: str) -> None:
-        if (
-            zero_point := self.tensors.get(name := _key(layer, "weight_zero_point"))
-        ) is not None and zero_point.float().any():
+        zero_point = self.tensors.get(name := _key(layer, "weight_zero_point"))
+        if zero_point is not None and zero_point.float().any():
             raise ValueError(f"{name} is not zero, and pytk supports only symmetric weights")
 
     def _scale_name(self, layer: str) -> str:

@@ -115,7 +115,8 @@ def _prepare(
     if not (description or reader.layers):
         raise ValueError(
             f"{path} has no quantization_config in config.json, and no hf_quant_config.json. "
-            "Load an unquantised model with pytk.from_pretrained and a scheme, or as usual and call quantize_model"
+            "Load an unquantised model with pytk.from_pretrained and a scheme, "
+            "or as usual and call quantize_model"
         )
     reader.check_floats()
     return _Loader(reader, device, is_fp32), changes

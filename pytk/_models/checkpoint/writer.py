@@ -66,7 +66,7 @@ class Writer:
         }
 
     def _as_floats(self, name: str, store: Store, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """For a layer that the format cannot hold. Any library reads its values, and pytk quantises them again."""
+        """For a layer that the format cannot hold. Any library reads values, and pytk quantises them."""
         self.float_layers[name], values = store.format.scheme, store.read(dtype)
         again = Store.of_values(store.format, values, store.transposed, store.name)
         pairs = zip(again.parts.present().values(), store.parts.present().values(), strict=True)

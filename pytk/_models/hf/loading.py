@@ -1,4 +1,4 @@
-"""pytk.from_pretrained: finds the checkpoint and its class, and calls transformers' loader with pytk's quantiser."""
+"""pytk.from_pretrained: finds the model's class, and calls transformers' loader with pytk's quantiser."""
 
 import copy
 from collections.abc import Iterable
@@ -38,6 +38,7 @@ def _class_for(config: Any) -> Any:
         *(config.architectures or ()),
         *sorted(remote, key=lambda name: ("CausalLM" not in name, -len(name))),
     ]
+    found: Any
     for found in (getattr(transformers, str(name), None) for name in names):
         is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
         if (is_model and isinstance(config, found.config_class)) or getattr(found, "__name__", "") in remote:
@@ -52,7 +53,7 @@ def _config(name: str, model_class: Any, hub: dict[str, Any], options: dict[str,
     if isinstance(given, transformers.PreTrainedConfig):
         return copy.deepcopy(given)
     reader = getattr(model_class, "config_class", None) or transformers.AutoConfig
-    kept = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+    kept: dict[str, Any] = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     kept |= {key: options[key] for key in ("trust_remote_code", "code_revision") if key in options}
     config, rest = reader.from_pretrained(given or name, return_unused_kwargs=True, **hub, **options)
     options.clear()

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors under the names that a transformers model has for them, by transformers' own rules."""
+"""A checkpoint's tensors under the names that a transformers model has for them, by transformers' rules."""
 
 import copy
 from collections.abc import Callable
@@ -36,12 +36,12 @@ class Renamer:
         return (key, None) if renamed[0] not in self.state and key in self.state else renamed
 
     def layer(self, name: str) -> str:
-        """The model's name for a layer that was named so in a model of another class, with or without a head."""
+        """The model's name for a layer of this name in a model of another class, with or without a head."""
         key, _ = rename_source_key(f"{name}.weight", [], [], self.model.base_model_prefix, self.state)
         return key.removesuffix(".weight")
 
     def rename(self, tensors: Tensors) -> dict[str, tuple[str, str]]:
-        """Returns the tensors that a converter must reshape, each with its target and the converter's pattern."""
+        """Returns the tensors that a converter must reshape, each with its target and its pattern."""
         names, reshaped = {}, {}
         for key in tensors:
             owner, _, leaf = key.rpartition(".")
@@ -50,11 +50,10 @@ class Renamer:
                 # Scales are in no float model, so they go wherever their weight goes.
                 weight, weights_pattern = self._renamed(f"{owner}.weight")
                 if weight in self.state and weights_pattern and COMPANIONS.fullmatch(leaf):
+                    note = "; quantised experts are not supported" if "experts" in owner else ""
                     raise ValueError(
-                        f"{owner} is quantised, and transformers joins, splits or reorders it into {weight}, which "
-                        "pytk cannot do with codes"
-                        + "; quantised experts are not supported"
-                        * ("experts" in owner)
+                        f"{owner} is quantised, and transformers joins, splits or reorders it into {weight}, "
+                        f"which pytk cannot do with codes{note}"
                     )
                 if weight in self.state and weight.endswith(".weight") and not weights_pattern:
                     name, pattern = weight.removesuffix("weight") + leaf, None

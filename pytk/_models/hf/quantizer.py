@@ -1,8 +1,8 @@
 """pytk's quantiser for transformers' loader.
 
-transformers reads, renames, casts, places and shards every tensor. Each layer waits for its weight and becomes
-a quantised layer as that arrives. transformers is told that the checkpoint is not quantised, since it then
-loads one tensor at a time, and casts each to the type of its place in the model.
+transformers reads, renames, casts, places and shards every tensor. Each layer waits for its weight and
+becomes a quantised layer as that arrives. transformers is told that the checkpoint is not quantised, since it
+then loads one tensor at a time, and casts each to the type of its place in the model.
 """
 
 from collections.abc import Callable
@@ -81,11 +81,8 @@ class _Layer:
 class Loader(Saver):
     def __init__(self, quantization_config: LoadingConfig, **options: Any) -> None:
         super().__init__()
-        self.quantization_config, self.job, self.pre_quantized = (
-            quantization_config,
-            quantization_config.job,
-            False,
-        )
+        self.quantization_config, self.job = quantization_config, quantization_config.job
+        self.pre_quantized = False
         self.waiting: dict[str, _Layer] = {}
         self.selection: Selection | None = None
 
@@ -126,8 +123,8 @@ class Loader(Saver):
             schemes = {name: reader.scheme_of(name) for name in reader.layers}
             if job.skip or job.scheme not in (None, *schemes.values()):
                 raise ValueError(
-                    f"{job.name} is already quantised, as {' and '.join(sorted({*schemes.values()}))}, and runs "
-                    "as it is stored; leave out scheme and skip"
+                    f"{job.name} is already quantised, as {' and '.join(sorted({*schemes.values()}))}, "
+                    "and runs as it is stored; leave out scheme and skip"
                 )
             return [
                 _Layer(name, m, schemes[name], m.weight, reader.has_codes(name))

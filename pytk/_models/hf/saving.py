@@ -62,8 +62,8 @@ def _whole_store(model: Any, name: str, layer: Any) -> Store:
 
         if getattr(model.config, "distributed_config", None) is None:
             raise ValueError(
-                f"{name} is sharded. Gather the state with get_model_state_dict and full_state_dict=True, load "
-                "it into an unsharded model, and save that"
+                f"{name} is sharded. Gather the state with get_model_state_dict and full_state_dict=True, "
+                "load it into an unsharded model, and save that"
             )
         return whole_store(layer)
     if not layer.weight.is_meta:

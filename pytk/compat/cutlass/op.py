@@ -108,7 +108,7 @@ class Gemm:
             function = epilogue.leaky_relu.format(float(arguments[0]))
         elif arguments:
             raise ValueError(f"activation {function!r} takes no argument; got {arguments}")
-        self._plan = dataclasses.replace(self._plan, epilogue=function)  # type: ignore[arg-type]
+        self._plan = dataclasses.replace(self._plan, epilogue=function)
 
     def activations(self) -> list[str]:
         return epilogue.get_activations()

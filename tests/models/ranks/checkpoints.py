@@ -22,7 +22,9 @@ SHARDINGS = {
     "none": lambda model, mesh: model,
     "ddp": lambda model, mesh: DistributedDataParallel(model),
     "fsdp": lambda model, mesh: fully_shard(model, mesh=mesh),
-    "tp": lambda model, mesh: parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()}),
+    "tp": lambda model, mesh: parallelize_module(
+        model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    ),
 }
 FULL = StateDictOptions(full_state_dict=True)
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -64,7 +66,9 @@ def test_a_checkpoint_loads_into_any_sharding(sharding, scheme, width, mesh, dev
 def test_a_full_state_dict_loads(sharding, is_broadcast, is_float, scheme, mesh, device):
     sharding, _, start = sharding.partition(" on ")
     model = SHARDINGS[sharding](mlp(scheme, start or device, 2), mesh)
-    state = {} if is_broadcast and mesh.get_rank() else mlp(None if is_float else scheme, "cpu", 1).state_dict()
+    state = (
+        {} if is_broadcast and mesh.get_rank() else mlp(None if is_float else scheme, "cpu", 1).state_dict()
+    )
     # Under DDP, torch itself looks for the scales' keys.
     strict = not (is_float and sharding == "ddp")
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=is_broadcast, strict=strict)

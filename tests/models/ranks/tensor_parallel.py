@@ -124,7 +124,9 @@ def test_shards_that_do_not_fit_are_refused(scheme, k, n, style, message, mesh):
 def test_shards_in_format_1_still_load(scheme, style, mesh):
     if mesh.size() == 1:
         pytest.skip("they are two ranks' shards")
-    shards, source = (load_file(ROOT / f"tests/stored/{name}_v1.safetensors") for name in ("shards", "linear"))
+    shards, source = (
+        load_file(ROOT / f"tests/stored/{name}_v1.safetensors") for name in ("shards", "linear")
+    )
     whole = pytk.nn.Linear(*source["weight"].shape[::-1], scheme=scheme)
     sharded = parallelize_module(copy.deepcopy(whole), mesh, style())
     whole.load_state_dict({name: source[name] for name in ("weight", "bias")})
