@@ -1,6 +1,7 @@
 """Tiny transformers models of many architectures. Run this file to put them all through `check`."""
 
 import copy
+import itertools
 import sys
 import tempfile
 import warnings
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from layer_oracle import SCHEMES
 from tiny_models import TOKENS, assert_same_model, error, quantized, quantized_layers
 
 import pytk
@@ -54,7 +56,11 @@ HEADS = [
 def _settings(default, changes):
     own = {name: value for name, value in (SIZES | changes).items() if name in vars(default)}
     inner = {name: getattr(default, name) for name in default.sub_configs}
-    return own | {name: type(c)(**_settings(c, changes)) for name, c in inner.items() if c is not None}
+    return own | {
+        name: type(c)(**_settings(c, {} if name == "vision_config" else changes))
+        for name, c in inner.items()
+        if c is not None
+    }
 
 
 def build(name):
@@ -108,22 +114,14 @@ def check(name, scheme, folder, device="cpu"):
 
 
 def main(names):
-    from layer_oracle import SCHEMES
-
     transformers.logging.disable_progress_bar()
     failures = 0
-    for index, name in enumerate(names):
-        scheme = SCHEMES[index % len(SCHEMES)]
+    for name, scheme in itertools.product(names, SCHEMES):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 print(f"{name}, {scheme}: right, {check(name, scheme, Path(folder)):.0%}", flush=True)
             except Exception as problem:
-                import traceback
-
-                where = [
-                    f"{Path(f.filename).name}:{f.lineno}" for f in traceback.extract_tb(problem.__traceback__)
-                ]
-                print(f"{name}, {scheme}: FAILED {where[1:3]} {where[-1]} {problem!r:.250}", flush=True)
+                print(f"{name}, {scheme}: FAILED {problem!r:.250}", flush=True)
                 failures += 1
     return failures
 

@@ -16,9 +16,16 @@ def llama(device="cpu", dtype=torch.bfloat16, **settings):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def gpt2(device="cpu", dtype=torch.bfloat16):
+def gpt2(device="cpu", dtype=torch.bfloat16, **settings):
     config = transformers.GPT2Config(
-        n_embd=128, n_layer=2, n_head=4, vocab_size=96, n_positions=32, bos_token_id=1, eos_token_id=2
+        n_embd=128,
+        n_layer=2,
+        n_head=4,
+        vocab_size=96,
+        n_positions=32,
+        bos_token_id=1,
+        eos_token_id=2,
+        **settings,
     )
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

@@ -53,9 +53,9 @@ def test_float_weights_are_quantised_as_they_load(scheme, start, device, tmp_pat
 
 
 def test_conv1d_layers_load_and_offload(device, tmp_path):
-    (source := gpt2(device)).save_pretrained(tmp_path)
-    model = accelerate.load_checkpoint_and_dispatch(quantized(gpt2(), "fp8"), str(tmp_path), {"": device})
-    model.tie_weights()
+    (source := gpt2(device, tie_word_embeddings=False)).save_pretrained(tmp_path)
+    model = quantized(gpt2(tie_word_embeddings=False), "fp8")
+    accelerate.load_checkpoint_and_dispatch(model, str(tmp_path), {"": device})
     assert torch.equal(
         logits(accelerate.cpu_offload(model, device), device), logits(quantized(source, "fp8"))
     )

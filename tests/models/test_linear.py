@@ -6,8 +6,10 @@ import oracle
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from inputs import ROOT, bits
 from layer_oracle import SCHEMES, assert_output, stored_weight
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import pytk
 
@@ -75,6 +77,17 @@ def test_a_stored_state_dict_still_loads(scheme, version, device):
     )
     x = torch.randn(3, 144, device=device)
     assert_output(layer(x), x, stored_weight(stored["weight"], scheme), stored["bias"], scheme)
+
+
+def test_a_distributed_checkpoint_of_version_1_loads_once_converted(tmp_path):
+    stored = safetensors.torch.load_file(ROOT / "tests/stored/linear_v1.safetensors")
+    state = {key.removeprefix("fp8."): t for key, t in stored.items() if key.startswith("fp8.")}
+    state = {key: t for key, t in state.items() if key in ("format", "weight", "weight_scale", "bias")}
+    dcp.save(state, checkpoint_id=tmp_path / "folder")
+    dcp_to_torch_save(tmp_path / "folder", tmp_path / "state.pt")
+    layer = pytk.nn.Linear(*state["weight"].shape[::-1], bias="bias" in state)
+    layer.load_state_dict(torch.load(tmp_path / "state.pt"))
+    assert torch.equal(layer.weight.float(), state["weight"].float() * state["weight_scale"])
 
 
 @every_scheme

@@ -5,8 +5,10 @@ import gc
 import io
 import json
 import os
+import warnings
 import weakref
 
+import architectures
 import numpy as np
 import oracle
 import pytest
@@ -113,7 +115,8 @@ def test_transformers_loads_them_with_no_pytk(device, tmp_path):
         for name in {list(models)!r}:
             folder = {str(tmp_path)!r} + "/" + name
             model, info = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, device_map={device!r}, output_loading_info=True
+                folder, device_map={device!r}, output_loading_info=True,
+                dtype=torch.bfloat16 if name == "fp32 nvfp4" else "auto",
             )
             info["unexpected_keys"] = [key for key in info["unexpected_keys"] if ".pytk_" not in key]
             assert not any(info.values()), (name, info)
@@ -144,18 +147,18 @@ def test_quantising_as_it_loads_is_quantize_model(scheme, make, device, tmp_path
 
 
 def test_it_holds_one_layer_of_floats_at_a_time(device, tmp_path):
-    llama(hidden_size=512, intermediate_size=4096, num_hidden_layers=4).save_pretrained(tmp_path)
+    llama(hidden_size=2048, intermediate_size=2048).save_pretrained(tmp_path)
     gc.collect()
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as recorded:
         # In another type, so that the floats are copies and not the mapped file.
         model = pytk.from_pretrained(tmp_path, "fp8", device_map=device, dtype=torch.float16)
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    held = torch.tensor(
-        [e.nbytes() for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device]
-    ).cumsum(0)
-    final = sum(parameter.nbytes for parameter in model.parameters())
-    assert final < held.max() < final + 1.5 * 512 * 4096 * 2
+    sizes = [e.nbytes() for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device]
+    final, layer = sum(parameter.nbytes for parameter in model.parameters()), 2048 * 2048 * 2
+    # The profiler counts the mapped file too.
+    held = torch.tensor([size for size in sizes if abs(size) < final]).cumsum(0)
+    assert final < held.max() < final + 2 * layer
 
 
 def test_transformers_options_reach_it(tmp_path):
@@ -282,6 +285,17 @@ def test_a_damaged_checkpoint_is_named(tensors, message, load, tmp_path):
     add_tensors(tmp_path, {f"model.layers.0.mlp.up_proj.{name}": tensor for name, tensor in tensors.items()})
     with pytest.raises(ValueError, match=message):
         load(tmp_path, "cpu")
+
+
+def test_saving_warns_where_transformers_cannot_take_packed_layers(tmp_path):
+    with pytest.warns(UserWarning, match="give transformers dtype"):
+        quantized(llama(dtype=torch.float16), "nvfp4").save_pretrained(tmp_path / "half")
+    with pytest.warns(UserWarning, match=r"reads the weight of .*query_key_value.*saved as floats"):
+        quantized(architectures.build("falcon"), "nvfp4").save_pretrained(tmp_path / "falcon")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        quantized(llama(), "nvfp4").save_pretrained(tmp_path / "llama")
+    assert "lm_head.weight_packed" in load_file(tmp_path / "llama/model.safetensors")
 
 
 def test_misuse_is_named(tmp_path):

@@ -9,14 +9,10 @@ import torch
 
 
 def _unset(like: torch.Tensor) -> torch.Tensor:
-    value = (
-        torch.nan
-        if like.is_floating_point()
-        else 0
-        if like.dtype == torch.bool
-        else torch.iinfo(like.dtype).min
-    )
-    return torch.full_like(like, value, device="cpu")
+    if like.is_floating_point():
+        return torch.full(like.shape, torch.nan, dtype=like.dtype, device="cpu")
+    value = 0 if like.dtype == torch.bool else torch.iinfo(like.dtype).min
+    return torch.full(like.shape, value, dtype=like.dtype, device="cpu")
 
 
 def _is_set(tensor: Any) -> bool:
@@ -25,17 +21,35 @@ def _is_set(tensor: Any) -> bool:
     return tensor.numel() == 0 or not (tensor.isnan().any() or torch.equal(tensor.cpu(), _unset(tensor)))
 
 
+def _stand_in(module: Any) -> Any:
+    """A copy whose tensors are all on the meta device."""
+    stand_in = copy.copy(module)
+    vars(stand_in).update(
+        _modules={
+            name: child if child is None else _stand_in(child) for name, child in module._modules.items()
+        },
+        _parameters={
+            name: p if p is None else torch.nn.Parameter(torch.empty_like(p, device="meta"), False)
+            for name, p in module._parameters.items()
+        },
+        _buffers={name: b if b is None else b.to("meta") for name, b in module._buffers.items()},
+    )
+    return stand_in
+
+
+def _initializer(model: Any, prefix: str) -> Any:
+    """In transformers, the innermost model around a module initialises it."""
+    path = prefix.split(".")[:-1]
+    owners = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1))
+    return next((owner for owner in owners if hasattr(owner, "_init_weights")), model)
+
+
 def recomputed(model: Any, prefix: str, module: Any, names: list[str]) -> dict[str, torch.Tensor]:
     """Asks the model's own initialisers to fill them in, on a stand-in, so the module is not touched."""
-    stand_in = copy.copy(module)
-    stand_in._modules = {}
-    stand_in._parameters = {
-        name: p if p is None else torch.nn.Parameter(p.detach().to("meta"), False)
-        for name, p in module._parameters.items()
-    }
+    stand_in = _stand_in(module)
     stand_in._buffers = {name: b if b is None else _unset(b) for name, b in module._buffers.items()}
     attempts = (
-        lambda: model._init_weights(stand_in),  # transformers 5
+        lambda: _initializer(model, prefix)._init_weights(stand_in),  # transformers 5
         lambda: stand_in.reset_parameters(),
         lambda: (
             module._parameters or stand_in._buffers.update(type(module)(module.config)._buffers)

@@ -39,6 +39,10 @@ def _group(scheme: str, targets: list[str], has_whole_groups: bool) -> dict[str,
     }
 
 
+def is_packed(scheme: str) -> bool:
+    return "pack" in _GROUPS[scheme][0]
+
+
 class Writer:
     def __init__(self) -> None:
         self.groups: dict[tuple[str, bool], list[str]] = defaultdict(list)

@@ -11,8 +11,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer
 
-from pytk._models.checkpoint.writer import Writer
+from pytk._models.checkpoint.writer import Writer, is_packed
 from pytk._models.hf import _new_saver
+from pytk._models.hf.packed import must_stay_float
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import Store
 from pytk.nn import Linear, _state
@@ -98,6 +99,8 @@ class Saver(HfQuantizer):
         converters = [
             entry.reverse_transform() for entry in _conversions(model) if isinstance(entry, WeightConverter)
         ]
+        packed = [name for name, m in modules.items() if isinstance(m, Linear) and is_packed(m.scheme)]
+        unpacked = must_stay_float(model, packed)
         written: dict[Any, dict[str, torch.Tensor]] = {}
         for name, layer in modules.items():
             if isinstance(layer, Linear) and "weight" in layer._parameters:
@@ -106,7 +109,8 @@ class Saver(HfQuantizer):
                 # transformers can neither reshape codes nor tie them.
                 is_reshaped = any(entry.rename_source_key(f"{name}.weight")[1] for entry in converters)
                 if layer not in written:
-                    store, as_floats = _whole_store(model, name, layer), is_reshaped or names[layer] > 1
+                    store = _whole_store(model, name, layer)
+                    as_floats = is_reshaped or names[layer] > 1 or name in unpacked
                     written[layer] = writer.add(name, store, layer.weight.dtype, as_floats)
                     state |= {f"{name}.{key}": tensor for key, tensor in written[layer].items()}
                 else:
@@ -117,5 +121,11 @@ class Saver(HfQuantizer):
             config.quantization_config = writer.config(linear)
             # Reading such a checkpoint, transformers takes experts that are stored one by one to be quantised
             # too, and would not find ours, which are floats. Stored whole, they load as they are.
-            model._weight_conversions = [entry for entry in _conversions(model) if not _joins_experts(entry)]
+            # Keys keep the model's own names too: under another, transformers leaves a scale in fp32, and the
+            # layer then no longer fits a 16-bit model.
+            model._weight_conversions = [
+                entry
+                for entry in _conversions(model)
+                if isinstance(entry, WeightConverter) and not _joins_experts(entry)
+            ]
         return state, {}
