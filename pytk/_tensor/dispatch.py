@@ -217,8 +217,9 @@ def _on_values(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _wait(result: Any) -> None:
     for leaf in tree_leaves(result):
-        if isinstance(leaf, torch.ScriptObject):
-            torch.distributed.Work.unbox(leaf).wait()
+        # NCCL returns no work for a synchronous call, which it has already ordered on the current stream.
+        if isinstance(leaf, torch.ScriptObject) and (work := torch.distributed.Work.unbox(leaf)) is not None:
+            work.wait()
 
 
 def _broadcast(op: Any, tensors: list[QuantizedTensor], *args: Any) -> Any:
