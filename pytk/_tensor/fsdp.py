@@ -10,6 +10,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from pytk._formats import Parts
 from pytk._formats.base import as_integers
+from pytk._ops.repack import ROW_ALIGNMENT
 from pytk._tensor.callers import FSDP, called_from
 from pytk._tensor.collectives import gathered, share_of, spread
 from pytk._tensor.store import Store, lasting
@@ -98,7 +99,9 @@ class WeightShard(QuantizedTensor):
         store = ShardStore(**vars(whole._store), mesh=context[1], placements=context[2])
         return WeightShard._over(store, whole.dtype, shape, strides, int(whole.storage_offset()))
 
-    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[torch.Tensor], None]:
+    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[torch.Tensor], list[int] | None]:
+        if mesh.size() == 1:
+            return _joined(self._store.parts)
         whole, inputs = self._store.format.empty(self._store.shape, "meta").present(), []
         for name, part in self._store.parts.present().items():
             bits = as_integers(part.view(-1))
@@ -110,18 +113,31 @@ class WeightShard(QuantizedTensor):
         return inputs, None
 
     def fsdp_post_all_gather(
-        self, outputs: tuple[torch.Tensor, ...], metadata: None, dtype: torch.dtype, *, out: Any = None
+        self,
+        outputs: tuple[torch.Tensor, ...],
+        joined_sizes: list[int] | None,
+        dtype: torch.dtype,
+        *,
+        out: Any = None,
     ) -> tuple[QuantizedTensor, tuple[torch.Tensor, ...]] | None:
         if out is not None:
             return None  # its tensors are views of the outputs, which FSDP has filled again
         store = self._store
         whole = store.format.empty(store.shape, "meta").present()
+        outputs = outputs[0].split(joined_sizes) if joined_sizes else outputs
         parts = {
-            name: bits[: part.numel()].view(part.dtype).view(part.shape)
+            name: bits.view(part.dtype)[: part.numel()].view(part.shape)
             for (name, part), bits in zip(whole.items(), outputs, strict=True)
         }
         unsharded = Store(store.format, Parts(**parts), store.shape, store.transposed, store.name)
         return QuantizedTensor._over(unsharded, dtype), ()
+
+
+def _joined(parts: Parts) -> tuple[list[torch.Tensor], list[int]]:
+    """With one rank, FSDP passes on only the first tensor. So that holds them all, each aligned for TMA."""
+    each = [part.view(-1).view(torch.uint8) for part in parts.present().values()]
+    padded = [torch.nn.functional.pad(bits, (0, -len(bits) % ROW_ALIGNMENT)) for bits in each]
+    return [torch.cat(padded)], [len(bits) for bits in padded]
 
 
 def sharded_like(parameter: DTensor, whole: Store) -> QuantizedTensor:
@@ -141,5 +157,7 @@ def keep_quantized(parameter: DTensor, weight: QuantizedTensor) -> None:
     with lasting():
         shard = sharded_like(parameter, weight._store).to(floats.device)
         parameter._local_tensor = shard.pin_memory() if not floats.is_meta and floats.is_pinned() else shard
-    # FSDP refers to the floats until its first forward pass, but never reads them.
-    floats.untyped_storage().resize_(0)
+    # FSDP refers to the floats until its first forward pass, but never reads them. Pinned ones cannot be freed
+    # before that.
+    if (storage := floats.untyped_storage()).resizable():
+        storage.resize_(0)
