@@ -41,7 +41,7 @@ struct matmul {
   using layout = matmul_layout;
   static constexpr int NUM_CONSUMER_WARPS = 8, INPUT_PIPE_STAGES = 5, PRODUCER_BARRIER_ARRIVALS = 1;
 
-  // Picks the block's next tile. The counts round up: the copy engine clips tiles at the matrix's edge.
+  // Picks the block's next tile. The counts round up: TMA clips tiles at the matrix's edge.
   __device__ static void common_setup(common_setup_args<layout> args) {
     const int rows = (args.globals.C.rows() + 127) / 128, cols = (args.globals.C.cols() + 127) / 128;
     const int task = args.task_iter * gridDim.x + blockIdx.x;
@@ -82,7 +82,7 @@ struct matmul {
       const int half = warpgroup::groupid();
       mul(args.state.total, args.state.total, args.globals.scale);
       warpgroup::store(args.finish.c[half], args.state.total);
-      // The copy engine must see the whole warpgroup's writes.
+      // TMA must see the whole warpgroup's writes.
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       warpgroup::sync(4 + half);
       if (warpgroup::warpid() == 0) {

@@ -5,7 +5,7 @@
 #include <kittens.cuh>
 #include <lcf/lcf.cuh>
 
-#include "abi/described.h"
+#include "abi/description.h"
 
 // `gl` is no standard-layout type, but it has no virtual bases either.
 #pragma nv_diag_suppress 1427
@@ -32,7 +32,7 @@ constexpr void describe_maps(BoundMember& member, int offset) {
     if constexpr (Maps::DESC::axis < 0) {
       map.cols = kittens::tma::detail::sv_tma_dim1<shared>;
     } else {
-      static_assert(shared::rows <= 256, "the copy engine moves tiles of at most 256 rows");
+      static_assert(shared::rows <= 256, "TMA moves tiles of at most 256 rows");
       map.rows = shared::rows, map.cols = shared::cols, map.swizzle_bytes = shared::swizzle_bytes;
     }
     describe_maps<decltype(Maps::other_descs)>(member, offset + offsetof(Maps, other_descs));
@@ -82,7 +82,7 @@ constexpr bool takes_members(std::index_sequence<Index...>) {
 
 // Enough for the stages, and to reach the place where ThunderKittens' driver puts the finish block.
 template <class Template>
-constexpr int bound_shared_bytes() {
+constexpr int kittens_shared_bytes() {
   namespace detail = kittens::prototype::detail;
   using layout = kittens::prototype::complete_kittens_layout<typename Template::layout>;
   constexpr int scratch = ceil_div<int>(sizeof(typename layout::scratch_alloc_block_t), 1024) * 1024;
@@ -91,14 +91,21 @@ constexpr int bound_shared_bytes() {
                   (detail::MAX_SHARED_MEMORY_v<Template> - 1024) / detail::NUM_BLOCKS_v<Template>);
 }
 
+template <class Template>
+struct UnderKittensDriver {
+  static constexpr int shared_bytes = kittens_shared_bytes<Template>();
+  static constexpr bool overlaps_previous = false;
+  static constexpr auto kernel() { return kittens::prototype::lcf::kernel<Template>; }
+};
+
 template <size_t Count>
 struct BoundDescription {
   DescriptionHead head;
-  DescribedKernel kernel;
+  KernelDescription kernel;
   BoundMember members[Count];
 };
 
-template <class Template, class... Members>
+template <class Template, template <class> class Under, class... Members>
 constexpr auto describe_bound(Members... members) {
   constexpr int Count = sizeof...(Members);
   namespace detail = kittens::prototype::detail;
@@ -107,12 +114,15 @@ constexpr auto describe_bound(Members... members) {
   static_assert(!takes_members<globals>(std::make_index_sequence<Count + 1>{}),
                 "globals has a member that the signature does not name");
   static_assert(sizeof(globals) <= max_globals_bytes, "globals are too large for a kernel's parameters");
-  static_assert(bound_shared_bytes<Template>() <= 227 * 1024, "a block has at most 227 KB of shared memory");
+  using driver = Under<pytk_entry<0, Template>>;
+  static_assert(driver::shared_bytes <= 227 * 1024, "a block has at most 227 KB of shared memory");
   static_assert(detail::CLUSTER_BLOCKS_v<Template> <= 8, "a cluster has at most eight blocks");
-  (void)kittens::prototype::lcf::kernel<pytk_entry<0, Template>>;
+  driver::kernel();
   return BoundDescription<Count>{
-      {unit_abi_version, 1, {sizeof(globals), detail::CLUSTER_BLOCKS_v<Template>, Count}},
-      {detail::NUM_THREADS_v<Template>, bound_shared_bytes<Template>(), detail::NUM_BLOCKS_v<Template>},
+      {unit_abi_version,
+       1,
+       {sizeof(globals), detail::CLUSTER_BLOCKS_v<Template>, Count, driver::overlaps_previous}},
+      {detail::NUM_THREADS_v<Template>, driver::shared_bytes, detail::NUM_BLOCKS_v<Template>},
       {members...}};
 }
 

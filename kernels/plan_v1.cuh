@@ -2,10 +2,7 @@
 // names in pytk::v1 must go on working; a change that cannot keep them goes into a plan_v2.cuh.
 #pragma once
 
-#include "epilogue/activations.cuh"
-#include "epilogue/fused.cuh"
-#include "gemm.cuh"
-#include "gemm_launch.cuh"
+#include "gemm/parts.cuh"
 
 namespace pytk::v1 {
 
@@ -24,12 +21,41 @@ struct Tiling {
 
 namespace pytk {
 
+template <class Plan>
+struct PlanFunction {
+  PYTK_DEVICE auto operator()(auto... values) const { return Plan::epilogue(values...); }
+};
+
+template <DType Accumulator>
+struct RoundSum {
+  PYTK_DEVICE float operator()(float sum) const {
+    return Accumulator == DType::fp16 ? __half2float(__float2half_rn(sum)) : sum;
+  }
+};
+
+// out = Plan::epilogue(alpha * sums + beta * c)
+template <class Plan, class T, class Store>
+constexpr auto plan_epilogue() {
+  using function = PlanFunction<Plan>;
+  if constexpr (Plan::out == DType::int32) {
+    return Epilogue<T, ExactAddend<T, Plan::c, function>, Store>{};
+  } else {
+    using last = std::conditional_t<Plan::gated, Gate<T, function>, Activation<T, function>>;
+    return Epilogue<T, Activation<T, RoundSum<Plan::accumulator>>, Scale<T>, Addend<T, Plan::c>, last,
+                    Store>{};
+  }
+}
+
 template <class Plan, int M, int N, int Stages, int Slabs, int Slots, bool Swapped, int BlocksPerSm>
 struct PlanKernel {
-  using tile = Tile<Plan::x, Plan::w, M, N, Slabs, Swapped, Plan::w_transposed>;
+  static constexpr WOrder w_order = Plan::gated          ? WOrder::gate_up
+                                    : Plan::w_transposed ? WOrder::transposed
+                                                         : WOrder::k_major;
+  using tile = Tile<TileShape{Plan::x, Plan::w, M, N, Stages, Slabs, Swapped, w_order, BlocksPerSm}>;
   using mainloop = std::conditional_t<Plan::promoted, PromotedMainloop<tile>, DirectMainloop<tile>>;
-  struct gemm : gemm_template<tile, DenseInputs<tile, FusedGlobals, Plan::gated>, mainloop,
-                              FusedEpilogue<tile, Slots, Plan>, Stages, BlocksPerSm> {};
+  using epilogue = decltype(plan_epilogue<Plan, tile, Store<tile, Slots, Plan::out>>());
+  struct gemm : gemm_template<tile, SplitK<DenseScheduler<tile>>, TmaXLoader<tile>, TmaWLoader<tile>,
+                              mainloop, epilogue> {};
 };
 
 // A tiling may claim all of shared memory but 1 KB, and a tile's factors can need up to 3 KB.
@@ -38,30 +64,24 @@ constexpr v1::Tiling leaner(v1::Tiling tiling) {
   return tiling;
 }
 
-// Compilers that run side by side each make a part of the kernels.
+// Compilers that run side by side each make some of the kernels.
 template <class Plan, v1::Tiling T, int Index>
-constexpr DescribedKernel describe_tiling() {
+constexpr KernelDescription describe_tiling() {
   using kernel = PlanKernel<Plan, T.m, T.n, T.stages, T.slabs, T.slots, T.swapped, T.blocks_per_sm>;
   using launch = GemmLaunch<pytk_entry<Index, typename kernel::gemm>>;
   if constexpr (launch::fits || (T.slots == 1 && T.stages <= 2)) {
-    if constexpr (Index % PYTK_PARTS == PYTK_PART) launch::Driver::kernel();
+    if constexpr (Index % PYTK_PARTS == PYTK_PART) launch::kernel();
     return launch::describe();
   } else {
     return describe_tiling<Plan, leaner(T), Index>();
   }
 }
 
-template <size_t Count>
-struct PlanDescription {
-  DescriptionHead head;
-  DescribedKernel kernels[Count];
-};
-
 template <class Plan, v1::Tiling... Tilings>
 constexpr auto describe_plan() {
   return []<int... Index>(std::integer_sequence<int, Index...>) {
-    return PlanDescription<sizeof...(Index)>{{unit_abi_version, sizeof...(Index)},
-                                             {describe_tiling<Plan, Tilings, Index>()...}};
+    return GemmsDescription<sizeof...(Index)>{{unit_abi_version, sizeof...(Index)},
+                                              {describe_tiling<Plan, Tilings, Index>()...}};
   }(std::make_integer_sequence<int, sizeof...(Tilings)>{});
 }
 

@@ -31,7 +31,7 @@ template <class Launch>
 bool add_gemm(const char* name) {
   constexpr auto described = Launch::describe();
   unit_kernels().push_back({name, described.threads, described.shared_bytes, described.blocks_per_sm,
-                            get_kernel_handle<Launch::Driver::kernel()>, &Launch::traits});
+                            get_kernel_handle<Launch::kernel()>, &Launch::traits});
   return true;
 }
 

@@ -10,11 +10,10 @@ from nvfp4_oracle import Operand, blocked
 
 import pytk
 import pytk._C as _C
-from pytk._ops.call import GemmCall
-from pytk._ops.nvfp4.gemm import gemm_call
+from pytk._ops.call import call_of
 
 
-class Family(NamedTuple):
+class Pairing(NamedTuple):
     x_type: torch.dtype
     w_type: torch.dtype
     variant: str = "plain"  # or "fast", "block" for scales along K, or "transposed" for a w stored [K, N]
@@ -47,19 +46,19 @@ class Family(NamedTuple):
         """The widest tile with scales along K serves only calls with no bias."""
         return [{"bias": bias}, {}] if self.variant == "block" else [{"bias": bias}]
 
-    def call(self, *args, **kwargs):
-        return GemmCall(*args, **kwargs, fast_accum=self.variant == "fast")
+    def call(self, x, w, out=None, **keywords):
+        return {"x": x, "w": w, "out": out, "fast_accum": self.variant == "fast", **keywords}
 
 
-FAMILIES = [
-    Family(*fields) for fields in itertools.product((E4M3, E5M2), (E4M3, E5M2), ("plain", "fast", "block"))
+PAIRINGS = [
+    Pairing(*fields) for fields in itertools.product((E4M3, E5M2), (E4M3, E5M2), ("plain", "fast", "block"))
 ]
-FAMILIES += [
-    Family(half, half, variant)
+PAIRINGS += [
+    Pairing(half, half, variant)
     for half in (torch.float16, torch.bfloat16)
     for variant in ("plain", "transposed")
 ]
-FAMILIES += [Family(torch.int8, torch.int8)]
+PAIRINGS += [Pairing(torch.int8, torch.int8)]
 
 
 NVFP4_X_TYPES = [torch.float16, torch.bfloat16, torch.uint8]
@@ -75,39 +74,54 @@ def nvfp4_call(x_type, layout, batch, m, n, k, device):
         return blocked(operand.scale, 0x7F) if layout == "blocked" else operand.scale
 
     w = Operand.random(*batch, n, k, device=device).aligned()
-    weights = (pytk.pack_nvfp4(*w), None, None) if layout == "prepacked" else (w.codes, None, scales(w))
+    weights = {"w": pytk.pack_nvfp4(*w)} if layout == "prepacked" else {"w": w.codes, "w_scale": scales(w)}
     if x_type == torch.uint8:
         coded = Operand.random(*batch, m, k, device=device, scales=(0.5, 1)).aligned()
         x, x_scale, x_values = coded.codes, scales(coded), coded.values()
     else:
         x = x_values = ternary(*batch, m, k, device=device, dtype=x_type)
         x_scale = None
-    return GemmCall(*gemm_call(x, *weights, x_scale, None, None, None, False, None)), x_values, w.values()
+    return call_of(pytk.nvfp4_gemm, x, **weights, x_scale=x_scale), x_values, w.values()
+
+
+def gemv_call(x_type, layout, batch, n, k, device):
+    """The same for one row of x, which is a vector."""
+    call, x, w = nvfp4_call(x_type, layout, batch, 1, n, k, device)
+    b_scale = (
+        call["x_scale"] if call["x_scale"] is None or layout == "blocked" else call["x_scale"][..., 0, :]
+    )
+    scales = {"a_scale": call["w_scale"], "b_scale": b_scale}
+    return call_of(pytk.nvfp4_gemv, call["w"], call["x"][..., 0, :], **scales), x, w
 
 
 def configs(call):
-    return _C._CheckedGemm(call).configs()
+    """A sweep over none would check nothing. That is no AssertionError, which a planted fault would give."""
+    if not (found := _C._CheckedGemm(call).configs()):
+        raise LookupError("no kernel serves the call")
+    return found
 
 
 def run_forced(call, config):
     return _C._launch_gemm(call, config)
 
 
-def cuts(call):
-    """Machines of a few SMs cut even small problems in two, and any card can run their launches."""
-    return [way for sms in (6, 10, 16, 22, 28) for way in _C._CheckedGemm(call).ways(sms) if way.rest]
+def with_tails(call):
+    """Machines of a few SMs give even small problems a tail launch, and any card can run their launches."""
+    return [way for sms in (6, 10, 16, 22, 28) for way in _C._CheckedGemm(call).ways(sms) if way.tail]
 
 
 def describe(way):
     if isinstance(way, _C._Config):
         return way.kernel, way.cluster
-    return describe(way.first), way.cut, describe(way.rest)
+    return describe(way.first), way.tail_origin, describe(way.tail)
 
 
 def check_every_config(call, expected, out_type, ways=configs):
+    if not (found := ways(call | {"out_dtype": out_type})):
+        raise LookupError("there is no way to run the call")
     wanted = torch.from_numpy(oracle.rounded(expected, out_type)).cuda()
-    for way in ways(call._replace(out_dtype=out_type)):
+    for way in found:
         guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
-        run_forced(call._replace(out=guarded.out), way)
+        run_forced(call | {"out": guarded.out}, way)
         assert torch.equal(guarded.out.double(), wanted), (describe(way), out_type)
         guarded.assert_untouched_outside()

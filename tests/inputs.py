@@ -45,7 +45,7 @@ def make_scale(operand, kind, dtype=torch.float32):
 
 
 def side_by_side(scale):
-    """Group scales as the copy engine takes them. Reading their padding would show."""
+    """Group scales as TMA takes them. Reading their padding would show."""
     return rows_side_by_side(scale, padding=math.nan)
 
 

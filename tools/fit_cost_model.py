@@ -1,4 +1,4 @@
-"""Fits the constants of kernels/binding/cost.cpp to files from sweep_configs.py. It needs SciPy and no GPU.
+"""Fits the wgmma family's cost model to files from sweep_configs.py. It needs SciPy and no GPU.
 
     python tools/fit_cost_model.py e4m3.json block.json --write
 
@@ -6,57 +6,40 @@ Times are fitted first, and then the planner's choices. Give it a few hundred sh
 """
 
 import argparse
-import ctypes
 import json
 import re
-import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
+from sweep_configs import config_name, modelled_call
 
-from pytk._build.files import BUILTIN_UNIT
-from pytk._build.toolchain import require_nvcc
+import pytk._C as _C
 
-KERNELS = Path(__file__).resolve().parent.parent / "kernels"
-COST = KERNELS / "binding/cost.cpp"
-CONSTANT = re.compile(r"^constexpr double (\w+) = ([\d.e+-]+);", re.MULTILINE)
+COST = Path(__file__).resolve().parent.parent / "kernels/binding/families/wgmma_cost.h"
+CONSTANT = re.compile(r"^  double (\w+) = ([\d.e+-]+);", re.MULTILINE)
 # A sweep times only the likeliest candidates. The rest count as this much slower than the best, so that a
 # fit gains nothing by choosing them.
 UNTIMED = 1.05
 
 
-def build_probe(source: str) -> ctypes.CDLL:
-    addresses = ", ".join(f"&pytk::{name}" for name, _ in CONSTANT.findall(source))
-    tunable = CONSTANT.sub(r"double \1 = \2;", source) + f"double* const tunable[] = {{{addresses}}};\n"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "tunable_cost.cpp").write_text(tunable)
-        includes = [f"-I{path}" for path in (folder, KERNELS, COST.parent, require_nvcc().include)]
-        sources = [str(Path(__file__).with_name("cost_probe.cpp")), str(COST.with_name("planner.cpp"))]
-        library = f"{folder}/probe.so"
-        subprocess.run(
-            ["g++", "-std=c++20", "-O2", "-shared", "-fPIC", *includes, *sources, "-o", library], check=True
-        )
-        probe = ctypes.CDLL(library)
-    probe.name_of.restype = ctypes.c_char_p
-    probe.use_unit(ctypes.CDLL(str(BUILTIN_UNIT)).pytk_unit)
-    return probe
-
-
 class Timings:
     """Every candidate of every shape, in one row. All times are logarithms."""
 
-    def __init__(self, probe: ctypes.CDLL, files: list[Path]) -> None:
-        self.probe = probe
+    def __init__(self, files: list[Path]) -> None:
+        self.sweeps: list[
+            tuple[list[_C._Config], float]
+        ] = []  # each one's configs and its card's memory rate
         times: list[float] = []
         starts = []
         for sweep in (json.loads(path.read_text()) for path in files):
-            rate = ctypes.c_double(4.8e6 if "H200" in sweep["card"] else 3.35e6)
+            self.sweeps.append((configs := [], 4.8e6 if "H200" in sweep["card"] else 3.35e6))
             for shape, timed in sweep["microseconds"].items():
+                call = _C._CheckedGemm(modelled_call(sweep["kind"], *map(int, shape.split(","))))
+                found = [config for config in call.configs() if config.family == "wgmma"]
                 starts.append(len(times))
-                end = probe.add_workload(sweep["kind"].encode(), *[*map(int, shape.split(",")), 0][:4], rate)
-                times += [timed.get(probe.name_of(i).decode(), np.inf) for i in range(len(times), end)]
+                times += [timed.get(config_name(config), np.inf) for config in found]
+                configs += found
         self.starts = np.array(starts)
         self.shape_of = np.searchsorted(starts, range(len(times)), side="right") - 1
         timed, best = np.isfinite(times), self.least(np.log(times))
@@ -74,9 +57,10 @@ class Timings:
         return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(weights, self.starts)
 
     def predict(self, constants: np.ndarray) -> np.ndarray:
-        predicted = np.empty(len(self.times))
-        self.probe.predict_all(constants.ctypes, predicted.ctypes)
-        return np.log(predicted)
+        predicted = [
+            _C._predict_microseconds(configs, constants.tolist(), rate) for configs, rate in self.sweeps
+        ]
+        return np.log(np.concatenate(predicted))
 
     def choice_loss(self, predicted: np.ndarray, softness: float) -> np.ndarray:
         return self.mean(self.loss, np.exp((self.least(predicted) - predicted) / softness))
@@ -107,19 +91,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sweeps", nargs="+", type=Path)
-    parser.add_argument("--write", action="store_true", help="put the fitted constants into cost.cpp")
+    parser.add_argument("--write", action="store_true", help="put the fitted constants into wgmma_cost.h")
     arguments = parser.parse_args()
     source = COST.read_text()
-    timings = Timings(build_probe(source), arguments.sweeps)
+    timings = Timings(arguments.sweeps)
     start = np.array([float(value) for _, value in CONSTANT.findall(source)])
     print(f"{len(timings.starts)} shapes\nbefore: {timings.summary(start)}", flush=True)
     fitted = fit(timings, start)
     print(f"after:  {timings.summary(fitted)}")
     if arguments.write:
         values = iter(fitted)
-        COST.write_text(
-            CONSTANT.sub(lambda found: f"constexpr double {found[1]} = {next(values):g};", source)
-        )
+        COST.write_text(CONSTANT.sub(lambda found: f"  double {found[1]} = {next(values):g};", source))
 
 
 if __name__ == "__main__":

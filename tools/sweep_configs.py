@@ -10,8 +10,8 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,8 +22,7 @@ from pytk._bench.contest import rotated
 from pytk._bench.dense import E4M3, random_matrices
 from pytk._bench.grouped import uneven_sizes
 from pytk._bench.nvfp4 import Operand, nvfp4_bytes
-from pytk._ops.call import GemmCall
-from pytk._ops.nvfp4.gemm import gemm_call
+from pytk._ops.call import Call, call_of
 
 KINDS = {
     "e4m3": E4M3,
@@ -36,72 +35,88 @@ KINDS = {
 NVFP4_KINDS = ("nvfp4", "nvfp4-both")
 
 
-def _nvfp4_calls(packs_x: bool, m: int, n: int, k: int) -> list[GemmCall]:
+def _nvfp4_call(packs_x: bool, x: Operand, w: Operand) -> Call:
     """A bf16 x meets prepacked weights, and a packed x meets the standard layout."""
-    x, w = Operand.random(m, k), Operand.random(n, k)
-    out = w.codes.new_empty(m, n, dtype=torch.bfloat16)
-    operands: tuple[Any, Any, Any, Any, Any] = (x.codes, w.codes, out, w.scale, x.scale)
-    if not packs_x:
-        operands = (x.values().bfloat16(), pytk.pack_nvfp4(w.codes, w.scale), out, None, None)
-    call = GemmCall(*gemm_call(*operands, w.global_scale, None, None, False, None))
-    count = min(200, timer.sets_to_rotate(call.x.nbytes + nvfp4_bytes(n * k)))
-    return [copy.deepcopy(call) for _ in range(count)]
+    out = w.codes.new_empty(len(x.codes), len(w.codes), dtype=torch.bfloat16)
+    call = partial(call_of, pytk.nvfp4_gemm, out=out, global_scale=w.global_scale)
+    if packs_x:
+        return call(x.codes, w.codes, x_scale=x.scale, w_scale=w.scale)
+    return call(x.values().bfloat16(), pytk.pack_nvfp4(w.codes, w.scale))
 
 
-def calls_for(kind: str, m: int, n: int, k: int, groups: int = 0) -> list[GemmCall]:
+def _dense_call(kind: str, x: torch.Tensor, w: torch.Tensor, groups: int) -> Call:
+    (m, k), n = x.shape, len(w) // max(groups, 1)
+    call: Call = {
+        "x": x,
+        "w": w,
+        "out": x.new_empty(m, n, dtype=torch.bfloat16),
+        "fast_accum": kind == "fast",
+    }
+    if groups:
+        offsets = torch.tensor(uneven_sizes(groups, m // groups)).cumsum(0).to(x.device, torch.int32)
+        call |= {"w": w.view(groups, n, k), "offsets": offsets}
+    scale = partial(torch.rand, device=x.device)
+    if kind == "block":
+        blocks = *call["w"].shape[:-2], -(-n // 128), -(-k // 128)
+        return call | {"x_scale": scale(-(-k // 128), m).T, "w_scale": scale(blocks)}
+    return call | {"x_scale": scale(()), "w_scale": scale(())} if x.element_size() == 1 else call
+
+
+def calls_for(kind: str, m: int, n: int, k: int, groups: int = 0) -> list[Call]:
     """One for each input set. With groups, m is their mean number of rows."""
     if kind in NVFP4_KINDS:
-        return _nvfp4_calls(kind == "nvfp4-both", m, n, k)
-    dtype, matrices = KINDS[kind], max(groups, 1)
-    leading, offsets = (
-        ((groups,), torch.tensor(uneven_sizes(groups, m)).cumsum(0).int().cuda()) if groups else ((), None)
-    )
-    m *= matrices
-    x_scale, w_scale = torch.rand((), device="cuda"), torch.rand((), device="cuda")
-    if kind == "block":
-        x_scale = torch.rand(-(-k // 128), m, device="cuda").T
-        w_scale = torch.rand(*leading, -(-n // 128), -(-k // 128), device="cuda")
-    scales = (x_scale, w_scale) if dtype.itemsize == 1 else (None, None)
-    count = min(200, timer.sets_to_rotate((m + matrices * n) * k * dtype.itemsize))
-    return [
-        GemmCall(
-            x,
-            w.view(*leading, n, k),
-            x.new_empty(m, n, dtype=torch.bfloat16),
-            x_scale=scales[0],
-            w_scale=scales[1],
-            fast_accum=kind == "fast",
-            offsets=offsets,
+        call = _nvfp4_call(kind == "nvfp4-both", Operand.random(m, k), Operand.random(n, k))
+        count = min(200, timer.sets_to_rotate(call["x"].nbytes + nvfp4_bytes(n * k)))
+        return [copy.deepcopy(call) for _ in range(count)]
+    dtype, heights = KINDS[kind], (m * max(groups, 1), n * max(groups, 1))
+    count = min(200, timer.sets_to_rotate(sum(heights) * k * dtype.itemsize))
+    xs, ws = (random_matrices(count, rows, k, dtype) for rows in heights)
+    return [_dense_call(kind, x, w, groups) for x, w in zip(xs, ws, strict=True)]
+
+
+def modelled_call(kind: str, m: int, n: int, k: int, groups: int = 0) -> Call:
+    """One of those calls on meta tensors, which is enough to plan it."""
+    empty = partial(torch.empty, device="meta")
+    if kind in NVFP4_KINDS:
+        coded = (
+            Operand(empty(rows, k // 2, dtype=torch.uint8), empty(rows, k // 16, dtype=E4M3), empty(()))
+            for rows in (m, n)
         )
-        for x, w in zip(
-            random_matrices(count, m, k, dtype), random_matrices(count, matrices * n, k, dtype), strict=True
-        )
-    ]
+        return _nvfp4_call(kind == "nvfp4-both", *coded)
+    x, w = (empty(rows * max(groups, 1), k, dtype=KINDS[kind]) for rows in (m, n))
+    return _dense_call(kind, x, w, groups)
+
+
+def config_name(config: "_C._Config") -> str:
+    return "{} {}x{}x{}".format(config.kernel, *config.cluster)
 
 
 def likeliest(configs: list["_C._Config"], most: int) -> list["_C._Config"]:
     """Of those that differ only in the size of their cluster, two stand for the rest."""
     seen: Counter[tuple[str, int, bool]] = Counter()
-    picked = []
+    # The small-M families' predictions are only lower bounds.
+    picked, best_fitted = [], next(config for config in configs if config.family == "wgmma").microseconds
     for config in configs:
         m, n, k = config.cluster
         kind = config.kernel, min(m * n, 3), k > 1
         seen[kind] += 1
-        if seen[kind] <= 2 and config.microseconds < 1.4 * configs[0].microseconds:
+        if seen[kind] <= 2 and config.microseconds < 1.4 * best_fitted:
             picked.append(config)
     return picked[:most]
 
 
-def time_candidates(calls: Sequence[GemmCall], most: int) -> dict[str, float]:
+def time_candidates(calls: Sequence[Call], most: int) -> dict[str, float]:
     """Microseconds for the `most` best-predicted configs, in the planner's order."""
     checked = _C._CheckedGemm(calls[0])
-    configs, chosen = likeliest(checked.configs(), most), checked.ways()[0]
-    ways: dict[str, _C._Config | _C._Launches] = {f"cut at {chosen.cut}": chosen} if chosen.rest else {}
-    ways |= {"{} {}x{}x{}".format(config.kernel, *config.cluster): config for config in configs}
+    configs, chosen = likeliest(checked.configs(), most), checked.choice()
+    ways: dict[str, _C._Config | _C._Launches] = (
+        {f"tail launch at {chosen.tail_origin}": chosen} if chosen.tail else {}
+    )
+    ways |= {config_name(config): config for config in configs}
     contestants = {
         name: rotated(_C._launch_gemm, [(call, way) for call in calls]) for name, way in ways.items()
     }
-    expected = configs[0].microseconds
+    expected = configs[-1].microseconds
     return timer.race(contestants, 2 * expected, rounds=1, rest=0.002 if expected < 30 else 0.008)
 
 

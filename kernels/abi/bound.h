@@ -33,6 +33,7 @@ inline constexpr int max_globals_bytes = 32764;
 
 struct BoundGlobals {
   int bytes, cluster_size, member_count;
+  bool overlaps_previous;  // its driver waits for the previous kernel itself
 };
 
 }  // namespace pytk

@@ -12,12 +12,14 @@
 
 namespace pytk {
 
-// uint8 and e2m1x2 both hold two NVFP4 codes.
+// uint8 and e2m1x2 both hold two 4-bit codes.
 enum class DType : int32_t { e4m3, e5m2, uint8, e2m1x2, int8, fp16, bf16, fp32, int32, other };
 
 PYTK_SHARED constexpr int size_of(DType type) {
   return type <= DType::int8 ? 1 : type <= DType::bf16 ? 2 : 4;
 }
+
+PYTK_SHARED constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
 
 template <class T>
 PYTK_SHARED constexpr T ceil_div(T a, T b) {
@@ -30,6 +32,12 @@ struct Factors {
   const void* data;
   int64_t batch_stride, row_stride;
   float value;
+  DType type;
+};
+
+struct Output {
+  void* data;
+  int64_t batch_stride, row_stride, col_stride;  // in elements
   DType type;
 };
 

@@ -1,122 +1,138 @@
-// What a GEMM kernel tells the binding about itself, and the globals it gets back.
+// What a GEMM kernel of any family tells the binding about itself, and what all of its parts are told.
 #pragma once
 
-#include <cuda.h>
+#include <cstring>
 
-#include "../schedule/dense.h"
 #include "common.h"
+#include "divisor.h"
 
 namespace pytk {
 
 // K is loaded and multiplied in slabs of this many bytes: the width of the widest shared-memory swizzle.
 inline constexpr int slab_bytes = 128;
 
-// A warp stores its 16 accumulator rows in chunks of this many columns, which make at most 2 KB.
-PYTK_SHARED constexpr int chunk_width(int accumulator_cols, int element_bytes) {
-  return accumulator_cols < 32 ? 16 : accumulator_cols < 64 || element_bytes == 4 ? 32 : 64;
-}
+// The most columns of one wgmma, which is also the most rows of one TMA box.
+inline constexpr int max_wgmma_cols = 256;
 
-// ThunderKittens' driver runs these. Its semaphores' counts are fixed, which allows no more than a pair to
-// share.
+inline constexpr int max_cluster_size = 8;
+
+// A gated w holds its gate rows and then its up rows. They are loaded this many of each in turn, which puts
+// the gate and the up value of each output into one thread's registers.
+inline constexpr int gate_run = 8;
+
+// ThunderKittens' driver runs these. Its semaphores' counts are fixed, so at most two blocks can multicast.
 PYTK_SHARED constexpr bool is_small_tile(int tile_m, int tile_n) { return tile_m * tile_n <= 64 * 64; }
 
-// The most columns of one wgmma, and the most rows of one box of the copy engine. A taller tile takes two
-// wgmma for each step, and runs only where blocks share the loading of x, so it never splits K.
-inline constexpr int max_piece = 256;
+// Of a family, a format or a part's parameters. The binding finds its own half of each by this name.
+struct Name {
+  char text[16];
+  bool operator==(const Name& other) const { return std::memcmp(text, other.text, sizeof text) == 0; }
+};
+
+// What a call may ask of a kernel beyond a plain product, as bits.
+using Features = uint32_t;
+struct Feature {
+  enum : Features {
+    groups = 1 << 0,
+    scalar_scales = 1 << 1,   // x or w has a scale that does not change along K
+    row_scales = 1 << 2,      // and it differs from row to row
+    w_group_scales = 1 << 3,  // each row of w has its own scales along K
+    bias = 1 << 4,
+    out_scale = 1 << 5,
+    alpha = 1 << 6,  // alpha or beta is not 1
+    addend = 1 << 7,
+    gate = 1 << 8,
+    exact_integers = 1 << 9,
+    x_is_vector = 1 << 10,
+    // These only say what the call's layout allows, so a kernel may ignore them.
+    x_scales_fit_tma = 1 << 11,
+    wide_loads = 1 << 12,  // 4-bit rows can be read 16 bytes at a time
+    optional = x_scales_fit_tma | wide_loads,
+  };
+};
 
 enum class Accumulation : int32_t { direct, promoted, scaled };
 
-enum class Nvfp4Operands : int32_t { none, w, both };
+// The format whose bytes the tensor cores take as they are, and its variants.
+inline constexpr Name plain_format{"plain"};
+enum class PlainVariant : int32_t { k_major, transposed };
 
-// The encodings of createpolicy's results for a whole access.
-enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
+template <class... Variants>
+constexpr uint32_t variant_bits(Variants... variants) {
+  return ((1u << int(variants)) | ...);
+}
 
-// What a plan's epilogue fixes. The built-in one takes any output type, and no C.
-struct FusedTraits {
-  DType out_type = DType::other, c_type = DType::other;
-  bool gated = false;
+struct OperandTraits {
+  Name format;
+  uint32_t variants;  // a bit for each of the format's layouts that the kernel reads
+  DType type;         // as the tensor cores get it
+  bool decoded;       // threads turn it into that type
+  bool multicasts;    // blocks of a cluster can share its loads
+};
+
+// Where one part's parameters and tensor maps lie in the kernel's globals.
+struct PartParams {
+  Name kind;
+  uint16_t offset, maps_offset;
 };
 
 struct GemmTraits {
-  DType x_type, w_type;  // as wgmma gets them
-  Nvfp4Operands nvfp4;
-  Accumulation accumulation;
-  int tile_m, tile_n, tile_k, stages;
-  bool swapped;        // w is wgmma's 64-row operand
-  bool w_transposed;   // w is stored [K, N]
-  bool frees_late;     // wgmma runs on while the next stage is prepared
-  bool permutes_k;     // a packed x is decoded in the order of w's plain rows
-  bool copies_scales;  // the copy engine fetches x's group scales
-  bool scalars_only;   // it takes no bias, and no scale for each row
-  FusedTraits fused;
+  Name family;
+  OperandTraits x, w;
+  Accumulation accumulation = Accumulation::direct;
+  // It serves a call that has no feature outside the first, and every feature of the second.
+  Features supports, demands;
+  DType out_type = DType::other, addend_type = DType::other;  // `other` where the call chooses
+  int n_multiple = 1;
+  int tile_m, tile_n, tile_k, stages, stage_bytes;
+
+  // The rest describes a kernel that is built from parts.
+  static constexpr int most_parts = 10, most_globals_bytes = 4096;
+  bool swapped;     // w is wgmma's 64-row operand
+  bool frees_late;  // wgmma runs on while the next stage is prepared
+  bool splits_k;
+  int globals_bytes, part_count;
+  PartParams parts[most_parts];
 };
 
-struct Output {
-  void* data;
-  int64_t batch_stride, row_stride, col_stride;  // in elements
-  DType type;
-  int tma_cols;  // the copy engine may store chunks that end at or before this column
+// A cluster's blocks either form a grid, sharing w along M and x along N, or all split K.
+struct ClusterShape {
+  int m = 1, n = 1, k = 1;
+  PYTK_SHARED int size() const { return m * n * k; }
+  PYTK_SHARED bool multicasts() const { return m + n > 2; }
+  bool operator==(const ClusterShape&) const = default;
 };
 
-struct Input {
-  L2Policy policy;
-  int batch_step;  // 0 where one matrix serves every batch, else 1
-  // Of a dense operand: the rows that one block loads of a tile, and the same for a last tile that is short.
-  int box_rows, edge_box_rows;
-  int last_tile_row, edge_bytes_saved;
-  uint32_t sharers;  // a bit for each rank that shares the operand with rank 0
+// Of a block in its cluster's grid. Ranks run down first.
+struct GridPosition {
+  int down, across;
 };
 
-// The copy engine fills rows outside a matrix with zeros far more slowly than it loads real ones, so a short
-// last tile has a map with a shorter box. The rest of its stage holds stale values, whose results are never
-// stored.
-struct InputMaps {
-  CUtensorMap whole, edge;
+struct Cluster : ClusterShape {
+  Divisor blocks, rows;
+
+  static Cluster of(ClusterShape shape) { return {shape, Divisor::of(shape.size()), Divisor::of(shape.m)}; }
+
+  PYTK_SHARED GridPosition position(int rank) const {
+    int down = k > 1 ? 0 : rank;
+    const int across = rows.split(down);
+    return {down, across};
+  }
 };
 
-// Scales that change along K. Rows are shifted first: by 7 for blocks, by 0 for groups.
-struct GroupFactors {
-  Factors factors;
-  int64_t k_stride;
-  int row_shift;
+// The parameters that all parts share.
+struct GemmShape {
+  static constexpr Name kind{"shape"};
+  int m, n;
+  Cluster cluster;
 };
 
-// A box of scales starts on a multiple of 16 bytes, so it holds up to this many rows more than the tile.
-inline constexpr int scale_box_slack = 4;
-
-// In a grouped GEMM, matrix i of w serves the rows of x up to ends[i].
-struct Groups {
-  const int32_t* ends;  // null for a dense GEMM
-  int64_t stride;
-  int count;
-  bool zeroes_the_rest;  // rows after the last end are written as zeros, or else left alone
-};
-
-// A block's task, in elements.
-struct TileWork {
-  int batch, row, col, end_row;
-  int k_begin, k_iters;  // in stages
-  bool blank;            // its rows belong to no group
-};
-
-// The most that the epilogue must apply. Rows and columns are the accumulator's.
-enum class Adjustment : int32_t { none, by_rows, by_columns, with_column_bias };
-
-struct GemmGlobals {
-  InputMaps x_maps, w_maps;
-  CUtensorMap out_map;       // set only where out.tma_cols is not 0
-  CUtensorMap x_groups_map;  // set only for a kernel that copies scales
-  Input x, w;
-  Output out;
-  L2Policy out_policy;
-  Factors x_scale, w_scale, bias, out_scale;
-  GroupFactors x_groups, w_groups;
-  DenseSchedule schedule;
-  Groups groups;
-  int m, n, k_groups;
-  Adjustment adjustment;
-  bool scales_output;
-  int stage_bytes;  // what the copy engine delivers to a stage
+// One tile and one range of K, which a block takes at a time. Rows and columns count elements.
+struct Task {
+  int batch;  // in a grouped GEMM, the group
+  int row, col, end_row;
+  int k_begin, k_iters;  // in stages; k_iters is 0 when no work is left
+  bool blank;            // its rows belong to no group, and are stored as zeros
 };
 
 }  // namespace pytk

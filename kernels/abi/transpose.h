@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../schedule/divisor.h"
+#include "divisor.h"
 
 namespace pytk {
 

@@ -9,7 +9,7 @@
 namespace pytk {
 
 // Raise this when a struct under abi/ changes, so that a stale unit is refused.
-inline constexpr int unit_abi_version = 4;
+inline constexpr int unit_abi_version = 5;
 
 struct GemmTraits;
 
@@ -17,7 +17,7 @@ struct KernelInfo {
   const char* name;
   int threads, shared_bytes, blocks_per_sm;
   int (*get_handle)(CUkernel*);  // returns a cudaError_t
-  const GemmTraits* gemm;        // null unless the kernel takes GemmGlobals
+  const GemmTraits* gemm;        // null unless the planner chooses the kernel
 };
 
 struct UnitInfo {

@@ -20,6 +20,7 @@ class Shape:
     scalars_only: bool = False  # no shared memory is left for a bias or row scales
 
 
+# Three stages with slots for a whole tile measured 1 to 2% slower than four with slots for half of one.
 T128x256 = Shape(128, 256, stages=4)
 T128x240 = Shape(128, 240, stages=4)
 T128x224 = Shape(128, 224, stages=4)
@@ -116,12 +117,27 @@ _NVFP4_PAIRS = [
 
 
 _MAINLOOPS = {
-    "direct": "DirectMainloop<tile>",
-    "promoted": "PromotedMainloop<tile>",
-    "scaled": "ScaledMainloop<tile, ScaleReaders<tile, {stages}>>",
-    "scaled_by_copy": "ScaledMainloop<tile, ScaleCopier<tile, {stages}>>",
-    "decoded": "DecodedMainloop<tile, {stages}>",
+    "direct": "DirectMainloop",
+    "promoted": "PromotedMainloop",
+    "scaled": "ScaledMainloop",
+    "scaled_by_copy": "TmaScaledMainloop",
+    "decoded": "RegisterMainloop",
 }
+_PLAIN_LOADERS = "TmaXLoader<tile>, TmaWLoader<tile>"
+# For x's and w's types as a kernel's name gives them: the type that wgmma gets, and the two loaders.
+_DECODED = {
+    **{(half, "nvfp4"): (half, "TmaXLoader<tile>, nvfp4::WLoader<tile>") for half in ("fp16", "bf16")},
+    ("nvfp4", "nvfp4"): (
+        "fp16",
+        "nvfp4::XLoader<tile, KOrder::by_words>, nvfp4::WLoader<tile, KOrder::by_words>",
+    ),
+    ("nvfp4", "prepacked"): (
+        "fp16",
+        "nvfp4::XLoader<tile>, nvfp4::WLoader<tile, KOrder::natural, nvfp4::only_prepacked>",
+    ),
+}
+_GEMM_HEADERS = ("formats/nvfp4/w_loader.cuh", "formats/nvfp4/x_loader.cuh", "gemm/parts.cuh", "unit.cuh")
+_ONE_TMA_BOX = 256  # a taller tile needs its cluster to load x, and so cannot split K
 
 
 @dataclass(frozen=True)
@@ -142,26 +158,21 @@ class GemmKernel:
         )
         return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
 
-    def _types_and_inputs(self) -> tuple[str, str, str]:
-        if self.x_type == "nvfp4":
-            return "fp16", "fp16", f"Nvfp4PairInputs<tile, {str(self.w_type == 'nvfp4').lower()}>"
-        if self.w_type == "nvfp4":
-            return self.x_type, self.x_type, "Nvfp4WeightInputs<tile>"
-        return self.x_type, self.w_type, "DenseInputs<tile>"
-
-    def source(self) -> str:
+    def source(self, wrapper: str) -> str:
         shape = self.shape
-        x_type, w_type, inputs = self._types_and_inputs()
-        sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.slabs}"
-        flags = f"{shape.swapped}, {self.w_transposed}".lower()
-        mainloop = _MAINLOOPS[self.mainloop].format(stages=shape.stages)
-        scaling = "ScalarScaling" if shape.scalars_only else "Scaling<tile>"
+        decoded, loaders = _DECODED.get((self.x_type, self.w_type), (None, _PLAIN_LOADERS))
+        types = f"DType::{decoded or self.x_type}, DType::{decoded or self.w_type}"
+        sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.stages}, {shape.slabs}, {shape.swapped}".lower()
+        order = "transposed" if self.w_transposed else "k_major"
+        scheduler = "DenseOrGroupedScheduler<tile>"
+        scheduler = f"SplitK<{scheduler}>" if shape.tile_m <= _ONE_TMA_BOX else scheduler
+        scale = "ScalarScale" if shape.scalars_only else "Scale"
         return f"""
 namespace {self.name} {{
-using tile = Tile<DType::{x_type}, DType::{w_type}, {sizes}, {flags}>;
-using epilogue = TileStoreEpilogue<tile, {shape.slots}, {scaling}>;
-struct gemm : gemm_template<tile, {inputs}, {mainloop}, epilogue, {shape.stages}, {shape.blocks_per_sm}> {{}};
-const bool added = add_gemm<GemmLaunch<gemm>>("{self.name}");
+using tile = Tile<TileShape{{{types}, {sizes}, WOrder::{order}, {shape.blocks_per_sm}}}>;
+using epilogue = Epilogue<tile, {scale}<tile>, Store<tile, {shape.slots}>>;
+struct gemm : gemm_template<tile, {scheduler}, {loaders}, {_MAINLOOPS[self.mainloop]}<tile>, epilogue> {{}};
+const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 }}
 """
 
@@ -200,9 +211,10 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
     return files
 
 
-def _conversions_source() -> str:
-    by_patch = ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
-    kernels = {name: (f"{name}<T>", 256) for name in (*by_patch, "quantize_nvfp4", "dequantize_nvfp4")}
+def _rowwise_source() -> str:
+    by_region = ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
+    kernels = {name: (f"{name}<T>", 256) for name in by_region}
+    kernels |= {f"{name}_nvfp4": (f"nvfp4::{name}<T>", 256) for name in ("quantize", "dequantize")}
     kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
     for team, threads in ((32, 256), (128, 128), (256, 256), (512, 512), (1024, 1024)):
         kernels[f"quantize_rows_{team}"] = (f"quantize_rows<T, {team}, {threads}>", threads)
@@ -213,38 +225,38 @@ def _conversions_source() -> str:
         if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
     added += [(f"transpose<{size}>", f"transpose_{8 * size}_bit", "256") for size in (1, 2)]
-    return _plain_kernels_source(["quantize/nvfp4.cuh", "transpose.cuh"], added)
+    return _unit_source(
+        ("formats/nvfp4/quantize.cuh", "rowwise/transpose.cuh"),
+        [f'add_kernel<{function}>("{name}", {threads})' for function, name, threads in added],
+    )
 
 
-def _warp_kernels_source() -> str:
+def _small_m_source() -> str:
     vectors = {
         "nvfp4": "CodedDot<",
         "float16": "WideDot<DType::fp16, ",
         "bfloat16": "WideDot<DType::bf16, ",
     }
-    added = [
-        (f"gemv<{dot}{blocks}>>", f"gemv_{vector}_by_{16 * blocks}", "32 * gemv_warps")
+    # The planner takes the first of equals, so wider loads come first.
+    launches = {
+        f"gemv_{vector}_by_{16 * blocks}": f"GemvLaunch<nvfp4::{dot}{blocks}>>"
         for vector, dot in vectors.items()
-        for blocks in (1, 2)
-    ]
-    added += [
-        (
-            f"skinny<DType::{short}, {pieces}, {tokens}>",
-            f"skinny_{name}_{tokens}x{16 * pieces}",
-            f"32 * skinny_warps({pieces}, {tokens}), skinny_most_bytes",
+        for blocks in (2, 1)
+    }
+    launches |= {
+        f"skinny_{name}_{tokens}x{16 * pieces}": (
+            f"SkinnyLaunch<nvfp4::Pieces, DType::{short}, {pieces}, {tokens}>"
         )
         for short, name in (("fp16", "float16"), ("bf16", "bfloat16"))
         for pieces in (1, 2, 3, 4, 6)
         for tokens in (8, 16)
-    ]
-    return _plain_kernels_source(["gemv.cuh", "skinny.cuh"], added)
+    }
+    headers = "formats/nvfp4/dots.cuh", "formats/nvfp4/w_loader.cuh", "small_m/gemv.cuh", "small_m/skinny.cuh"
+    return _unit_source(headers, [f'add_gemm<{launch}>("{name}")' for name, launch in launches.items()])
 
 
-def _plain_kernels_source(headers: list[str], kernels: list[tuple[str, str, str]]) -> str:
-    """For kernels that need no driver. Each is a function, its name, and its threads and shared memory."""
-    added = "".join(
-        f'    add_kernel<{function}>("{name}", {threads}),\n' for function, name, threads in kernels
-    )
+def _unit_source(headers: tuple[str, ...], additions: list[str]) -> str:
+    added = "".join(f"    {addition},\n" for addition in additions)
     return _head(*headers, "unit.cuh") + f"const bool added[] = {{\n{added}}};\n"
 
 
@@ -252,11 +264,12 @@ def _head(*headers: str) -> str:
     return "".join(f'#include "{header}"\n' for header in headers) + "using namespace pytk;\n"
 
 
-def gemm_source(kernels: list[GemmKernel]) -> str:
-    return _head("gemm.cuh", "gemm_launch.cuh", "unit.cuh") + "".join(kernel.source() for kernel in kernels)
+def gemm_source(kernels: list[GemmKernel], wrapper: str = "std::type_identity_t") -> str:
+    """`wrapper` names a C++ template that takes each GEMM template and gives the one to launch."""
+    return _head(*_GEMM_HEADERS) + "".join(kernel.source(wrapper) for kernel in kernels)
 
 
 def builtin_sources() -> dict[str, str]:
     """Source files by name. Each costs seconds before its first kernel, so they are few."""
     sources = {f"gemm_{name}": gemm_source(kernels) for name, kernels in _gemm_sources().items()}
-    return sources | {"conversions": _conversions_source(), "warp_kernels": _warp_kernels_source()}
+    return sources | {"rowwise": _rowwise_source(), "small_m": _small_m_source()}

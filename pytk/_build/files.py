@@ -1,6 +1,7 @@
 """Where built things live in the package, and writing them without waking ninja needlessly."""
 
 import os
+from fnmatch import fnmatch
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -32,13 +33,13 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def mirror(source: Path, target: Path, without: str | None = None) -> None:
-    """Makes `target` hold exactly the files of `source`, touching only those that differ."""
+def mirror(source: Path, target: Path, without: tuple[str, ...] = ()) -> None:
+    """Makes `target` hold the files of `source` that match no pattern, touching only those that differ."""
     names = (path.relative_to(source) for path in files_under(source))
     wanted = {
         write_if_changed(target / name, (source / name).read_bytes())
         for name in names
-        if name.parts[0] != without
+        if not any(fnmatch(str(name), pattern) for pattern in without)
     }
     for stale in set(files_under(target)) - wanted:
         stale.unlink()

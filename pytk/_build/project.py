@@ -87,11 +87,14 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
         ],
         "cxx": shlex.split(os.environ.get("CXX") or "g++"),
         # A call crosses a dozen small files, so link-time inlining shortens it.
-        "cxx_flags": ["-std=c++20", "-O2", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"]
-        + [f"-isystem{folder}" for folder in system_includes],
+        "cxx_flags": [
+            *("-std=c++20", "-O2", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"),
+            "-I../kernels",
+            *(f"-isystem{folder}" for folder in system_includes),
+        ],
     }
     lines = [f"{name} = {_command_text(words)}" for name, words in variables.items()]
-    objects = {source: f"{module}.dir/{Path(source).stem}.o" for source in binding_sources}
+    objects = {source: f"{module}.dir/{source.removeprefix('../')}.o" for source in binding_sources}
     lines.append(_RULES)
     lines += [f"build {source}.o: nvcc {source}" for source in unit_sources]
     lines += [f"build {target}: cxx {source}" for source, target in objects.items()]
@@ -132,13 +135,13 @@ def build(root: Path) -> list[Path]:
     """Brings the products in the source tree up to date, and returns the files that a wheel must add."""
     nvcc, folder = require_nvcc(), root / "build"
     thunderkittens.provide(root)
-    mirror(root / "kernels", HEADERS, without="binding")
+    mirror(root / "kernels", HEADERS, without=("binding/*", "*.cpp"))
     write_if_changed(GENERATED / "pytk_wgmma.cuh", wgmma_header())
     _copy_binding_headers(folder / "include")
     units = {f"units/{name}.cu": text for name, text in builtin_sources().items()}
     for name, text in units.items():
         write_if_changed(folder / name, text)
-    binding = [f"../kernels/binding/{path.name}" for path in sorted(root.glob("kernels/binding/*.cpp"))]
+    binding = [f"../{path.relative_to(root)}" for path in sorted(root.glob("kernels/**/*.cpp"))]
     module = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
     write_if_changed(folder / "build.ninja", _ninja_file(nvcc, list(units), binding, module))
     _run_ninja(folder)

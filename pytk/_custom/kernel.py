@@ -16,17 +16,26 @@ from pytk._jit.source import Source
 
 Grid = int | Sequence[int] | Callable[[dict[str, int]], int | Sequence[int]] | None
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+# Each driver's header, and its name there.
+_DRIVERS = {
+    "thunderkittens": ("bind.cuh", "UnderKittensDriver"),
+    "overlap": ("sm90/overlap_adapter.cuh", "UnderOverlapDriver"),
+}
 
 
-def _appendix(template: str, signature: Signature) -> str:
+def _appendix(template: str, signature: Signature, driver: str) -> str:
+    if not isinstance(driver, str) or driver not in _DRIVERS:
+        raise ValueError(f"driver must be {' or '.join(map(repr, _DRIVERS))}; got {driver!r}")
+    header, under = _DRIVERS[driver]
     members = ",\n".join(
         f'    pytk::describe_member<decltype(pytk_globals::{name})>("{name}", offsetof(pytk_globals, {name}))'
         for name in signature.names
     )
     return f"""#include <pytk/bind.cuh>
+#include <pytk/{header}>
 using pytk_template = {template};
 using pytk_globals = pytk_template::layout::globals;
-extern "C" __device__ const auto pytk_description = pytk::describe_bound<pytk_template>(
+extern "C" __device__ const auto pytk_description = pytk::describe_bound<pytk_template, pytk::{under}>(
 {members});"""
 
 
@@ -126,6 +135,7 @@ def load_kernel(
     multiple_of: Mapping[str, int] | None = None,
     grid: Grid = None,
     include_dirs: Iterable[str | os.PathLike[str]] = (),
+    driver: str = "thunderkittens",
 ) -> Kernel:
     """Compiles a ThunderKittens load-compute-finish template, or takes it from the cache. It needs no GPU.
 
@@ -138,6 +148,7 @@ def load_kernel(
         grid: the blocks along x, or along x, y and z, or a function from the dict of named sizes to either.
             By default the grid is persistent: `NUM_BLOCKS` for each SM.
         include_dirs: where to look for headers, after the file's own folder.
+        driver: "overlap" runs the hooks under pytk's driver, whose warpgroups do not wait for each other.
     """
     if not isinstance(template, str):
         raise TypeError(f"template must be a str; got {type(template).__name__}")
@@ -150,7 +161,7 @@ def load_kernel(
         raise FileNotFoundError(f"include_dirs has {str(missing[0])!r}, which is not a folder")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a path or CUDA text; got {type(source).__name__}")
-    appendix = _appendix(template, arguments)
+    appendix = _appendix(template, arguments, driver)
     is_text = isinstance(source, str) and re.search(r"[\n{]|^\s*#", source) and not os.path.isfile(source)
     if is_text:
         return Kernel(Source(template, str(source), "<string>", folders, appendix), arguments, grid)

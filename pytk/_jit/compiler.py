@@ -24,7 +24,7 @@ _MOST_JOBS = 8  # each takes about a gigabyte
 class Compiled:
     cubins: list[bytes]
     kernels: list[tuple[int, str]]  # the cubin and the symbol of each
-    description: bytes  # see kernels/abi/described.h
+    description: bytes  # see kernels/abi/description.h
     log: str
     headers: list[Header]
 

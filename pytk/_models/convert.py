@@ -32,7 +32,7 @@ def quantize_model(
     """Turns the model's linear layers into `pytk.nn.Linear`, in place, and returns the model.
 
     Args:
-        scheme: "fp8", "fp8-block", "int8" or "nvfp4".
+        scheme: a name that `quantize_weight` takes, such as "fp8".
         skip: shell patterns, such as "lm_head" or "layers.0.*". Each is matched against the end of a module's
             dotted name, and spares everything inside that module.
         progress: show a bar, and then what was converted and what was left, on standard error.

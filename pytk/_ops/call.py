@@ -1,53 +1,45 @@
-"""One GEMM call's arguments, in the order that the binding reads them."""
+"""A GEMM call as the binding's keywords. kernels/binding/python/arguments.h lists them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
+import pytk._C as _C
+
 Scale = torch.Tensor | float | None
+# A keyword that has its default may be absent.
+Call = dict[str, Any]
 
-# The public call that was made, numbered as in kernels/binding/problem.h.
-GEMM, FP8_GEMM, NVFP4_GEMM, NVFP4_GEMV, PLAN, TRANSPOSED_PLAN = range(6)
-_RENAMED = {
-    NVFP4_GEMM: {"w_scale": "global_scale", "x_blocks": "x_scale", "w_blocks": "w_scale"},
-    NVFP4_GEMV: {"x": "b", "w": "a", "w_scale": "global_scale", "x_blocks": "b_scale", "w_blocks": "a_scale"},
-}
+_Function = TypeVar("_Function", bound=Callable[..., torch.Tensor])
+GEMM_FUNCTIONS: list[Callable[..., torch.Tensor]] = []
 
 
-class GemmCall(NamedTuple):
-    x: torch.Tensor
-    w: torch.Tensor
-    out: torch.Tensor | None = None
-    x_scale: Scale = None
-    w_scale: Scale = None
-    bias: torch.Tensor | None = None
-    out_scale: Scale = None
-    out_dtype: torch.dtype | None = None
-    fast_accum: bool = False
-    batch_invariant: bool = False
-    max_sms: int | None = None
-    function: int = GEMM
-    offsets: torch.Tensor | None = None
-    # NVFP4's scales for each 16 values. Its global scale is w_scale.
-    x_blocks: torch.Tensor | None = None
-    w_blocks: torch.Tensor | None = None
-    packed_shape: Sequence[int] | None = None  # N and K, where w is prepacked
+def gemm_function(function: _Function) -> _Function:
+    """Marks a public function that ends in one call of `_C._gemm`, so that `call_of` can take it."""
+    GEMM_FUNCTIONS.append(function)
+    return function
 
-    def name_of(self, field: str) -> str:
-        """What the public call names a field."""
-        return _RENAMED.get(self.function, {}).get(field, field)
 
-    def field_named(self, name: str) -> str:
-        return next(
-            (field for field, public in _RENAMED.get(self.function, {}).items() if public == name), name
-        )
+def call_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
+    """The call that `function(*args, **kwargs)` would make. Nothing runs."""
+    if function not in (*GEMM_FUNCTIONS, _C.fp8_gemm):
+        *others, last = (known.__name__ for known in GEMM_FUNCTIONS)
+        raise TypeError(f"fn must be pytk's {', '.join(others)} or {last}; got {function!r}")
+    return _C._keywords_of(lambda: function(*args, **kwargs))
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [argument for argument in self if isinstance(argument, torch.Tensor)]
 
-    def out_shape(self) -> tuple[int, ...]:
-        return (
-            *self.x.shape[:-1],
-            *(self.w.shape if self.packed_shape is None else self.packed_shape)[-2:-1],
-        )
+def name_of(call: Call, keyword: str) -> str:
+    """What the public function calls it."""
+    operand = keyword.removesuffix("_scale")
+    return keyword.replace(operand, call.get(f"{operand}_name") or operand)
+
+
+def tensors_of(call: Call) -> list[torch.Tensor]:
+    return [argument for argument in call.values() if isinstance(argument, torch.Tensor)]
+
+
+def traced_out_shape(call: Call) -> tuple[int, ...]:
+    """Sizes may be symbolic while torch traces, so the binding cannot be asked."""
+    w_shape = call.get("w_shape")
+    return (*call["x"].shape[:-1], *(call["w"].shape if w_shape is None else w_shape)[-2:-1])

@@ -4,13 +4,15 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
-from pytk._ops.call import FP8_GEMM, GEMM, GemmCall, Scale
+import pytk._ops.exported_v1  # noqa: F401
+from pytk._ops.call import Scale, gemm_function
 from pytk._ops.granularity import unambiguous_scales
 from pytk._ops.library import dispatch_gemm, general_path
 
 _C._set_general_path(general_path)
 
 
+@gemm_function
 def fp8_gemm(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -47,11 +49,13 @@ def fp8_gemm(
     """
     if x_granularity is not None or w_granularity is not None:
         x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
-    call = (x, w, out, x_scale, w_scale, bias, out_scale,
-            out_dtype, fast_accum, batch_invariant, max_sms, FP8_GEMM, None, None, None, None)  # fmt: skip
-    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+        x=x, w=w, x_scale=x_scale, w_scale=w_scale, bias=bias, out_scale=out_scale, out_dtype=out_dtype,
+        fast_accum=fast_accum, batch_invariant=batch_invariant, max_sms=max_sms, only_fp8=True, out=out,
+    )  # fmt: skip
 
 
+@gemm_function
 def gemm(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -75,11 +79,13 @@ def gemm(
     """
     if x_granularity is not None or w_granularity is not None:
         x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
-    call = (x, w, out, x_scale, w_scale, bias, out_scale,
-            out_dtype, fast_accum, batch_invariant, max_sms, GEMM, None, None, None, None)  # fmt: skip
-    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+        x=x, w=w, x_scale=x_scale, w_scale=w_scale, bias=bias, out_scale=out_scale, out_dtype=out_dtype,
+        fast_accum=fast_accum, batch_invariant=batch_invariant, max_sms=max_sms, out=out,
+    )  # fmt: skip
 
 
+@gemm_function
 def grouped_gemm(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -110,6 +116,7 @@ def grouped_gemm(
         raise TypeError("offsets must be a torch.Tensor; got NoneType")
     if x_granularity is not None or w_granularity is not None:
         x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
-    call = (x, w, out, x_scale, w_scale, bias, out_scale,
-            out_dtype, fast_accum, batch_invariant, max_sms, GEMM, offsets, None, None, None)  # fmt: skip
-    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+        x=x, w=w, x_scale=x_scale, w_scale=w_scale, offsets=offsets, bias=bias, out_scale=out_scale,
+        out_dtype=out_dtype, fast_accum=fast_accum, batch_invariant=batch_invariant, max_sms=max_sms, out=out,
+    )  # fmt: skip

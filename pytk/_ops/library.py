@@ -1,118 +1,123 @@
 """The GEMM as torch.library ops, for tracing, autograd and subclasses. Plain eager calls skip them."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import pytk._C as _C
-from pytk._ops.call import GemmCall, Scale
+from pytk._ops.call import Call, name_of, tensors_of, traced_out_shape
 from pytk._ops.coded import CodedTensor, as_codes
 from pytk._ops.no_gradient import refuse_backward, refuse_tangents
-from pytk._ops.run import run_gemm
+from pytk._ops.run import launch_gemm, run_gemm
 
-# A schema has no union types, so each scale is passed as a tensor or as a number.
-_INPUTS = (
-    "Tensor x, Tensor w, Tensor? bias, Tensor? x_scale, Tensor? w_scale, Tensor? out_scale, "
-    "float? x_number, float? w_number, float? out_number, "
-    "ScalarType? out_dtype, bool fast_accum, bool batch_invariant, int? max_sms, int function, "
-    "Tensor? offsets, Tensor? x_blocks, Tensor? w_blocks, SymInt[]? packed_shape"
+# The op's inputs: each one's keyword and schema type. A schema has no union types, so a scale has two.
+_INPUTS = [
+    (keyword, form)
+    for keyword, kind in _C._op_types.items()
+    for form in (("Tensor?", "float?") if kind == "Scale" else (kind,))
+]
+_OP_KEYWORDS = (*_C._op_types, "out")
+_DEFAULTS = {"Tensor": "", "bool": "=False"}
+_SCHEMA = ", ".join(
+    f"{form} {keyword}{'_number' * (form == 'float?')}{_DEFAULTS.get(form, '=None')}"
+    for keyword, form in _INPUTS
 )
+_SCALES = [keyword for keyword, form in _INPUTS if form == "float?"]
 
 
-def _to_op_inputs(call: GemmCall) -> tuple[Any, ...]:
-    scales = (call.x_scale, call.w_scale, call.out_scale)
-    tensors = [scale if isinstance(scale, torch.Tensor) else None for scale in scales]
-    numbers = [None if isinstance(scale, torch.Tensor) else scale for scale in scales]
-    options = tuple(call)[7:]
-    return (call.x, call.w, call.bias, *tensors, *numbers, *options)
+def _to_op_inputs(call: Call) -> list[Any]:
+    inputs = []
+    for keyword, form in _INPUTS:
+        value = call.get(keyword, False if form == "bool" else None)
+        is_other_form = keyword in _SCALES and isinstance(value, torch.Tensor) == (form == "float?")
+        inputs.append(None if is_other_form else value)
+    return inputs
 
 
-def _from_op_inputs(out: torch.Tensor | None, inputs: tuple[Any, ...]) -> GemmCall:
-    x, w, bias = inputs[:3]
-    scales: list[Scale] = [n if t is None else t for t, n in zip(inputs[3:6], inputs[6:9], strict=True)]
-    return GemmCall(x, w, out, scales[0], scales[1], bias, scales[2], *inputs[9:])
+def _from_op_inputs(inputs: Sequence[Any]) -> Call:
+    return {keyword: value for (keyword, _), value in zip(_INPUTS, inputs, strict=False) if value is not None}
 
 
-def _run(call: GemmCall) -> torch.Tensor:
-    out = _C._launch_gemm(call)
-    return run_gemm(call) if out is None else out
-
-
-@torch.library.custom_op("pytk::gemm", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
-def _gemm(*inputs: Any) -> torch.Tensor:
-    return _run(_from_op_inputs(None, inputs))
-
-
-@torch.library.custom_op("pytk::gemm_out", mutates_args=("out",), schema=f"(Tensor(a!) out, {_INPUTS}) -> ()")
-def _gemm_out(out: torch.Tensor, *inputs: Any) -> None:
-    _run(_from_op_inputs(out, inputs))
-
-
-def _check_one_device(call: GemmCall) -> None:
+def _check_one_device(call: Call) -> None:
     """One meta tensor sends a call to the fake op, which would leave a real `out` unwritten."""
-    for name, argument in call._asdict().items():
-        if isinstance(argument, torch.Tensor) and argument.is_meta != call.x.is_meta:
+    x = call["x"]
+    for keyword, argument in call.items():
+        if isinstance(argument, torch.Tensor) and argument.is_meta != x.is_meta:
             raise ValueError(
-                f"{call.name_of(name)} is on {argument.device}; "
-                f"it must be on {call.name_of('x')}'s device, {call.x.device}"
+                f"{name_of(call, keyword)} is on {argument.device}; "
+                f"it must be on {name_of(call, 'x')}'s device, {x.device}"
             )
 
 
-# Sizes may be symbolic here, so the full checks wait until the op runs.
-@_gemm.register_fake
-def _(*inputs: Any) -> torch.Tensor:
-    call = _from_op_inputs(None, inputs)
+def _fake_product(call: Call) -> torch.Tensor:
+    """Sizes may be symbolic here, so the full checks wait until the op runs."""
     _check_one_device(call)
-    adjusted = any(given is not None for given in (call.x_scale, call.w_scale, call.out_scale, call.bias))
-    dtype = _C._default_out_dtype(call.x.dtype, adjusted) if call.out_dtype is None else call.out_dtype
-    return call.x.new_empty(call.out_shape(), dtype=dtype)
+    adjusted = any(call.get(keyword) is not None for keyword in (*_SCALES, "bias"))
+    dtype = call.get("out_dtype") or _C._default_out_dtype(call["x"].dtype, adjusted)
+    return call["x"].new_empty(traced_out_shape(call), dtype=dtype)
 
 
-@_gemm_out.register_fake
-def _(out: torch.Tensor, *inputs: Any) -> None:
-    _check_one_device(_from_op_inputs(out, inputs))
+def define_ops(name: str, schema: str, as_call: Callable[[Sequence[Any]], Call]) -> None:
+    """Defines `pytk::<name>`, which returns the product, and `pytk::<name>_out`, which writes it."""
 
+    @torch.library.custom_op(f"pytk::{name}", mutates_args=(), schema=f"({schema}) -> Tensor")
+    def returning(*inputs: Any) -> torch.Tensor:
+        return launch_gemm(as_call(inputs))
 
-refuse_backward(_gemm, "pytk's GEMM")
-
-
-def with_codes(call: GemmCall) -> GemmCall:
-    if not (isinstance(call.x, CodedTensor) or isinstance(call.w, CodedTensor)):
-        return call
-    x, w = (
-        as_codes(call.name_of("x"), call.x, call.x_scale),
-        as_codes(call.name_of("w"), call.w, call.w_scale),
+    @torch.library.custom_op(
+        f"pytk::{name}_out", mutates_args=("out",), schema=f"(Tensor(a!) out, {schema}) -> ()"
     )
-    rest: tuple[Any, ...] = tuple(call)[2:]
-    return GemmCall(x, w, *rest)
+    def writing(out: torch.Tensor, *inputs: Any) -> None:
+        launch_gemm(as_call(inputs) | {"out": out})
+
+    returning.register_fake(lambda *inputs: _fake_product(as_call(inputs)))
+    writing.register_fake(lambda out, *inputs: _check_one_device(as_call(inputs) | {"out": out}))
+    refuse_backward(returning, "pytk's GEMM")
 
 
-def dispatch_gemm(call: GemmCall) -> torch.Tensor:
-    call = with_codes(call)
-    out = call.out
+define_ops("matmul", _SCHEMA, _from_op_inputs)
+
+
+def with_codes(call: Call) -> Call:
+    """A quantised weight among the operands gives way to its codes."""
+    codes = {
+        operand: as_codes(name_of(call, operand), call[operand], call.get(f"{operand}_scale"))
+        for operand in ("x", "w")
+        if isinstance(call[operand], CodedTensor)
+    }
+    return {**call, **codes}
+
+
+def dispatch_gemm(**keywords: Any) -> torch.Tensor:
+    """`_C._gemm`, through the ops."""
+    if left_out := [keyword for keyword in keywords if keyword not in _OP_KEYWORDS]:
+        raise RuntimeError(f"a GEMM with {left_out[0]} cannot be traced or differentiated")
+    call = with_codes(keywords)
+    out = call.get("out")
     if out is None:
-        return torch.ops.pytk.gemm(*_to_op_inputs(call))
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors())):
-        torch.ops.pytk.gemm_out(out, *_to_op_inputs(call))
+        return torch.ops.pytk.matmul(*_to_op_inputs(call))
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_of(call))):
+        torch.ops.pytk.matmul_out(out, *_to_op_inputs(call))
         return out
     # Autograd cannot follow an op that writes in place, but it can follow copy_.
-    if out.shape != call.out_shape():
-        raise ValueError(f"out must have shape {list(call.out_shape())}; got {list(out.shape)}")
-    if call.out_dtype is not None and call.out_dtype != out.dtype:
-        raise TypeError(f"out is {out.dtype} but out_dtype is {call.out_dtype}; they must agree")
-    inputs = _to_op_inputs(call)
-    return out.copy_(torch.ops.pytk.gemm(*inputs[:9], out.dtype, *inputs[10:]))
+    if out.shape != traced_out_shape(call):
+        raise ValueError(f"out must have shape {list(traced_out_shape(call))}; got {list(out.shape)}")
+    if call.get("out_dtype") not in (None, out.dtype):
+        raise TypeError(f"out is {out.dtype} but out_dtype is {call['out_dtype']}; they must agree")
+    return out.copy_(torch.ops.pytk.matmul(*_to_op_inputs({**call, "out_dtype": out.dtype})))
 
 
-def general_path(arguments: tuple[Any, ...], needs_dispatcher: bool) -> torch.Tensor:
+def general_path(keywords: Call, needs_dispatcher: bool) -> torch.Tensor:
     """Where the binding sends every eager call that is not one plain launch."""
-    call = with_codes(GemmCall(*arguments))
+    call = with_codes(keywords)
     if not needs_dispatcher:
         return run_gemm(call)
-    refuse_tangents(call.tensors(), "pytk's GEMM")
+    tensors, out = tensors_of(call), call.get("out")
+    refuse_tangents(tensors, "pytk's GEMM")
     # The dispatcher would report a wrong type in its own words, and copy_ would hide an overlap.
-    if _C._are_plain_tensors(call.tensors()):
+    if _C._are_plain_tensors(tensors):
         _C._CheckedGemm(call)
-    if torch.is_grad_enabled() and call.out is not None and call.out.is_leaf and call.out.requires_grad:
+    if torch.is_grad_enabled() and out is not None and out.is_leaf and out.requires_grad:
         raise ValueError("out is a leaf that requires a gradient, so it cannot be overwritten; detach it")
-    return dispatch_gemm(call)
+    return dispatch_gemm(**call)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 import pytk._C as _C
-from pytk._ops.call import GemmCall, Scale
+from pytk._ops.call import Call, Scale
 
-GROUP = 128
-# Each float64 temporary holds about this many elements.
-_PIECE = 1 << 24
+GROUP = _C._scale_group
+# Each float64 temporary holds about this many.
+_TEMPORARY_ELEMENTS = 1 << 24
 
 
 def round_to(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -81,9 +81,11 @@ def _multiply(
     x: _Operand, w: _Operand, bias: torch.Tensor, out_scale: torch.Tensor, out: torch.Tensor, row_by_row: bool
 ) -> None:
     (batches, m, k), n = x.values.shape, out.shape[2]
-    step = max(1, min(4096, _PIECE // max(k, 1)))
+    step = max(1, min(4096, _TEMPORARY_ELEMENTS // max(k, 1)))
     # BLAS picks its order of summation by shape, so invariance needs one row at a time.
-    row_step, batch_step = (1, 1) if row_by_row else (step, max(1, _PIECE // ((m + n) * k + m * n)))
+    row_step, batch_step = (
+        (1, 1) if row_by_row else (step, max(1, _TEMPORARY_ELEMENTS // ((m + n) * k + m * n)))
+    )
     for some in _slices(batches, batch_step):
         for cols in _slices(n, step):
             right, w_scale = w.part(some, cols).widen()
@@ -93,22 +95,23 @@ def _multiply(
                 out[some, rows, cols] = round_to(sums * out_scale, out.dtype)
 
 
-def plain_gemm(call: GemmCall, checked: _C._CheckedGemm, out: torch.Tensor) -> None:
+def plain_gemm(call: Call, checked: _C._CheckedGemm) -> None:
+    out, offsets, row_by_row = call["out"], call.get("offsets"), call.get("batch_invariant", False)
     batches, m, n, k = checked.sizes
-    matrices = batches if call.offsets is None else len(call.w)
-    x = _operand(call.x.reshape(batches, m, k), call.x_scale, checked.x_scale_extents)
-    w = _operand(call.w.reshape(matrices, n, k), call.w_scale, checked.w_scale_extents)
-    bias = _factors(call.bias, checked.bias_extents, out.device, absent=-0.0).expand(matrices, n, 1)
-    out_scale = _factors(call.out_scale, (1, 1, 1), out.device)
-    if call.offsets is None:
+    matrices = batches if offsets is None else len(call["w"])
+    x = _operand(call["x"].reshape(batches, m, k), call.get("x_scale"), checked.x_scale_extents)
+    w = _operand(call["w"].reshape(matrices, n, k), call.get("w_scale"), checked.w_scale_extents)
+    bias = _factors(call.get("bias"), checked.bias_extents, out.device, absent=-0.0).expand(matrices, n, 1)
+    out_scale = _factors(call.get("out_scale"), (1, 1, 1), out.device)
+    if offsets is None:
         result = out.contiguous()
-        _multiply(x, w, bias, out_scale, result.view(batches, m, n), call.batch_invariant)
+        _multiply(x, w, bias, out_scale, result.view(batches, m, n), row_by_row)
         out.copy_(result)
         return
     start = 0
-    for group, offset in enumerate(call.offsets.tolist()):
+    for group, offset in enumerate(offsets.tolist()):
         if (end := min(offset, m)) > start:
             one, rows, everything = slice(group, group + 1), slice(start, end), slice(None)
             operands = x.part(everything, rows), w.part(one, everything)
-            _multiply(*operands, bias[one], out_scale, out[None, rows], call.batch_invariant)
+            _multiply(*operands, bias[one], out_scale, out[None, rows], row_by_row)
             start = end

@@ -1,4 +1,4 @@
-"""Copies of operands that the copy engine cannot address."""
+"""Copies of operands that TMA cannot address."""
 
 import torch
 

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 import torch
 
 import pytk._C as _C
-from pytk._ops.call import PLAN, TRANSPOSED_PLAN, GemmCall, Scale
+from pytk._ops.call import Scale
 from pytk._ops.plain import round_to
 from pytk._ops.quantize_run import on_hopper
 from pytk._ops.repack import has_aligned_rows, with_aligned_rows
+from pytk._ops.run import launch_gemm
 from pytk._plan.design import Design
-
-_GATE_RUN = 8  # as in kernels/abi/fusion.h
 
 
 class Operands(NamedTuple):
@@ -29,7 +28,7 @@ def run_plan(design: Design, unit: _C._Unit, given: Operands) -> None:
     a, b, c, alpha, beta, a_scale, b_scale, d = given
     is_read = c is not None and (isinstance(beta, torch.Tensor) or beta != 0)
     c = c if is_read else None
-    _C._check_plan_memory(a, b, c, alpha, beta, a_scale, b_scale, d)
+    _C._check_plan_memory(d, c, A=a, B=b, alpha=alpha, beta=beta, A_scale=a_scale, B_scale=b_scale)
     if d.is_meta or d.numel() == 0:
         return
     with torch.no_grad():
@@ -96,8 +95,8 @@ def _padded_halves(tensor: Any, dim: int, half: int) -> Any:
 def _launch(design: Design, unit: _C._Unit, given: Operands) -> None:
     a, b, c, alpha, beta, a_scale, b_scale, d = given
     batches, m, n = d.shape
-    if design.epilogue.gated and n % _GATE_RUN:
-        half = n + -n % _GATE_RUN
+    if design.epilogue.gated and n % _C._gate_run:
+        half = n + -n % _C._gate_run
         b, c, b_scale = (
             _padded_halves(b, 2, half),
             _padded_halves(c, 2, half),
@@ -107,26 +106,23 @@ def _launch(design: Design, unit: _C._Unit, given: Operands) -> None:
         _launch(design, unit, padded)
         d.copy_(padded.d[..., :n])
         return
-    if a.shape[-1] == 0:  # the copy engine cannot describe it, and zeros give the same sums
+    if a.shape[-1] == 0:  # TMA cannot describe it, and zeros give the same sums
         a, b = a.new_zeros(1, m, 16), b.new_zeros(1, 16, b.shape[-1])
     x, w, x_scale, w_scale = a, b.mT, a_scale, b_scale
     if design.transposed:
         x, w, x_scale, w_scale, c, d = w, x, w_scale, x_scale, None if c is None else c.mT, d.mT
     x = x if has_aligned_rows(x) else with_aligned_rows(x)
+    # The kernels were compiled for one order of w, so the binding's own copy, which is K-major, may not do.
     stored = w.mT if design.w_transposed else w
     stored = stored if has_aligned_rows(stored) else with_aligned_rows(stored)
     w = stored.mT if design.w_transposed else stored
     x, w, x_scale, w_scale = (_for_each(tensor, batches) for tensor in (x, w, x_scale, w_scale))
-    call = GemmCall(
-        x,
-        w,
-        d,
-        x_scale,
-        w_scale,
-        fast_accum=not design.promoted,
-        function=TRANSPOSED_PLAN if design.transposed else PLAN,
+    x_name, w_name = "BA" if design.transposed else "AB"
+    operands = {"x": x, "w": w, "x_scale": x_scale, "w_scale": w_scale, "x_name": x_name, "w_name": w_name}
+    epilogue = {"out": d, "addend": c, "alpha": alpha, "beta": beta, "gated": design.epilogue.gated}
+    launch_gemm(
+        operands | epilogue | {"fast_accum": not design.promoted, "unit": unit, "cluster": design.cluster}
     )
-    unit.run_fused(call, c, alpha, beta, design.cluster)
 
 
 def _for_each(tensor: Any, batches: int) -> Any:

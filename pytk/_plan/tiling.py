@@ -62,7 +62,7 @@ def _fitted(shape: Shape, stages: int | None, needs: Needs) -> Shape:
 
 
 def for_planner(needs: Needs, stages: int | None) -> list[Shape]:
-    """The built-in kernels' tiles, among which the planner chooses at each call."""
+    """The tiles of the built-in kernels for these types, among which the planner chooses at each call."""
     shapes = dense_shapes(needs.x_type, needs.promoted, needs.w_transposed)
     # Swapped tiles store gated outputs one by one, which only suits a few rows.
     shapes = [shape for shape in shapes if not (needs.gated and shape.swapped and shape.tile_m > 96)]

@@ -312,7 +312,7 @@ def _check_group_size(scheme: str, group_size: object) -> None:
 def quantize_weight(weight: torch.Tensor, scheme: str, *, group_size: int | None = None) -> QuantizedTensor:
     """Quantises an fp32, bf16 or fp16 weight of shape `[N, K]` or `[E, N, K]`. The result keeps its type.
 
-    `scheme` is "fp8", "fp8-block", "int8" or "nvfp4". Each of these fixes its `group_size`.
+    `scheme` names a format, such as "fp8"; docs/models.md lists them. Each fixes its `group_size`.
     """
     format = format_named(scheme)
     _check_group_size(scheme, group_size)

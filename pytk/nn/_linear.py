@@ -17,7 +17,7 @@ from pytk.nn._layer import QuantizedLayer
 class Linear(QuantizedLayer, torch.nn.Linear, metaclass=ABCMeta):
     """`torch.nn.Linear` whose weight is a frozen `pytk.QuantizedTensor`. The output has the input's type.
 
-    `scheme` is "fp8", "fp8-block", "int8" or "nvfp4". Gradients flow to the input and the bias.
+    `scheme` is as in `quantize_weight`. Gradients flow to the input and the bias.
     """
 
     # Saved models name the class, so the name must outlive any move of this module.

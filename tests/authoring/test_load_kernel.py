@@ -26,8 +26,10 @@ def matmul():
 
 
 @functools.cache
-def scaled_rows(axis=2, cluster=1, grid=None):
-    return pytk.load_kernel(SCALED_ROWS, f"scaled_rows<{axis}, {cluster}>", SIGNATURE, grid=grid)
+def scaled_rows(axis=2, cluster=1, grid=None, driver="thunderkittens"):
+    return pytk.load_kernel(
+        SCALED_ROWS, f"scaled_rows<{axis}, {cluster}>", SIGNATURE, grid=grid, driver=driver
+    )
 
 
 def meta(*shape, dtype=E4M3):
@@ -152,9 +154,17 @@ def test_spills_and_serialised_wgmma_warn_on_every_load():
         assert {one.filename for one in warned} == {__file__}
 
 
-@pytest.mark.parametrize(("axis", "cluster", "grid"), [(2, 1, None), (1, 4, None), (0, 1, (5, 3, 2))])
-def test_every_kind_of_member_arrives(axis, cluster, grid, device):
-    kernel = scaled_rows(axis, cluster, grid and (lambda sizes: (sizes["B"] // 16 + 3, *grid[1:])))
+@pytest.mark.parametrize(
+    ("axis", "cluster", "grid", "driver"),
+    [
+        (2, 1, None, "thunderkittens"),
+        (1, 4, None, "thunderkittens"),
+        (0, 1, (5, 3, 2), "thunderkittens"),
+        (1, 4, None, "overlap"),
+    ],
+)
+def test_every_kind_of_member_arrives(axis, cluster, grid, driver, device):
+    kernel = scaled_rows(axis, cluster, grid and (lambda sizes: (sizes["B"] // 16 + 3, *grid[1:])), driver)
     place = "meta" if device == "cpu" else device
     x, weights = torch.randint(-9, 9, (32, 16, 48, 64)).float(), torch.arange(64.0)
     out, blocks = kernel(x.to(place), weights.to(place), 0.5, -3, True)
@@ -228,9 +238,10 @@ def kittens_matmul(name):
         ("H100", "matmul_template<2, 4, 8>", "K, N", torch.bfloat16),
     ],
 )
-def test_thunderkittens_own_files_bind_unchanged(name, template, b_dims, dtype, device):
+@pytest.mark.parametrize("driver", ["thunderkittens", "overlap"])
+def test_thunderkittens_own_files_bind_unchanged(name, template, b_dims, dtype, driver, device):
     signature, multiples = f"A[M, K], B[{b_dims}] -> C[M, N]", {"M": 128, "N": 256}
-    kernel = pytk.load_kernel(kittens_matmul(name), template, signature, multiple_of=multiples)
+    kernel = pytk.load_kernel(kittens_matmul(name), template, signature, multiple_of=multiples, driver=driver)
     place = "meta" if device == "cpu" else device
     a, w = ternary(2176, 384, device=place, dtype=dtype), ternary(2304, 384, device=place, dtype=dtype)
     b = w if b_dims == "N, K" else w.T.contiguous()

@@ -1,7 +1,7 @@
 // Wraps a template so that its warps fall asleep around their hooks, now and then and the same way each run.
 #pragma once
 
-#include "hopper/kittens.cuh"
+#include "sm90/kittens.cuh"
 
 namespace pytk {
 
@@ -38,8 +38,8 @@ struct WithLateWarps : T {
     PYTK_DEVICE static void compute(lcf::consumer_compute_args<layout> args) {
       around(args.task_iter, args.iter, [&] { T::consumer::compute(args); });
     }
-    PYTK_DEVICE static void pass(lcf::consumer_compute_args<layout> args) {
-      around(args.task_iter, args.iter, [&] { T::consumer::pass(args); });
+    PYTK_DEVICE static void skip(lcf::consumer_compute_args<layout> args) {
+      around(args.task_iter, args.iter, [&] { T::consumer::skip(args); });
     }
     PYTK_DEVICE static void finish(lcf::consumer_finish_args<layout> args) {
       around(args.task_iter, -2, [&] { T::consumer::finish(args); });

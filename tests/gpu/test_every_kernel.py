@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from every_kernel import FAMILIES, check_every_config, configs, run_forced
+from every_kernel import PAIRINGS, check_every_config, configs, run_forced
 from inputs import E4M3, OUT_TYPES, bits, make_scale, normal, powers_of_two, ternary
 
 import pytk
@@ -13,51 +13,51 @@ pytestmark = pytest.mark.gpu
 
 # In the first, few blocks take many tiles each. The second has few enough tiles for every kernel to split K.
 @pytest.mark.parametrize(("m", "n", "max_sms"), [(403, 651, 6), (45, 139, None), (250, 270, None)])
-@pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_ragged_batches(family, m, n, max_sms):
-    x, w = family.operands(ternary, m, n, 4200, "cuda", (2,), (2,))
-    for bias in family.biases(torch.randint(-9, 9, (n,), device="cuda").half()):
-        factors = {**family.scales(x, w), **bias, "out_scale": 0.25}
+@pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
+def test_ragged_batches(pairing, m, n, max_sms):
+    x, w = pairing.operands(ternary, m, n, 4200, "cuda", (2,), (2,))
+    for bias in pairing.biases(torch.randint(-9, 9, (n,), device="cuda").half()):
+        factors = {**pairing.scales(x, w), **bias, "out_scale": 0.25}
         expected = oracle.gemm(x, w, **factors)[0]
         for out_type in OUT_TYPES:
-            check_every_config(family.call(x, w, **factors, max_sms=max_sms), expected, out_type)
+            check_every_config(pairing.call(x, w, **factors, max_sms=max_sms), expected, out_type)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_each_mix_of_factors(family):
+@pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
+def test_each_mix_of_factors(pairing):
     """The epilogue has a path for each, and a block's next tile must not get its last one's."""
-    x, w = family.operands(ternary, 403, 651, 300, "cuda", (2,), (2,))
+    x, w = pairing.operands(ternary, 403, 651, 300, "cuda", (2,), (2,))
     mixes = [
         {"x_scale": make_scale(x, x_kind), "w_scale": make_scale(w, w_kind)}
         for x_kind, w_kind in (("matrix", "matrix"), ("row", "matrix"), ("matrix", "row"))
     ]
     mixes.append({"bias": powers_of_two(651, device="cuda")})
-    if family.variant == "block":
-        scales = family.scales(x, w)
+    if pairing.variant == "block":
+        scales = pairing.scales(x, w)
         mixes = [scales, scales | {"out_scale": 0.25}, scales | {"w_scale": make_scale(w, "matrix")}]
         mixes += [scales | {"w_scale": make_scale(w, "row")}, scales | {"x_scale": make_scale(x, "row")}]
     for factors in mixes:
         expected = oracle.gemm(x, w, **factors)[0]
-        check_every_config(family.call(x, w, **factors, max_sms=8), expected, torch.bfloat16)
+        check_every_config(pairing.call(x, w, **factors, max_sms=8), expected, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("ends", "n"), [([0, 1, 30, 30, 330, 2700, 2716, 2801], 651), ([9, 50], 100)])
-@pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_uneven_groups(family, ends, n):
-    x, w = family.operands(ternary, ends[-1], n, 1100, "cuda", (), (len(ends),))
-    for bias in family.biases(torch.randint(-9, 9, (len(ends), n), device="cuda").float()):
-        factors = family.scales(x, w) | bias
-        call = family.call(x, w, **factors, offsets=torch.tensor(ends, dtype=torch.int32, device="cuda"))
+@pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
+def test_uneven_groups(pairing, ends, n):
+    x, w = pairing.operands(ternary, ends[-1], n, 1100, "cuda", (), (len(ends),))
+    for bias in pairing.biases(torch.randint(-9, 9, (len(ends), n), device="cuda").float()):
+        factors = pairing.scales(x, w) | bias
+        call = pairing.call(x, w, **factors, offsets=torch.tensor(ends, dtype=torch.int32, device="cuda"))
         check_every_config(call, oracle.grouped_gemm(x, w, ends, **factors), torch.bfloat16)
 
 
 @pytest.mark.parametrize("k", [16, 300, 1024])
-@pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_every_tile_gives_the_same_bits(family, k):
+@pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
+def test_every_tile_gives_the_same_bits(pairing, k):
     """batch_invariant rests on this."""
-    x, w = family.operands(normal, 1100, 1300, k, "cuda")
-    scales = {name: 1.1 * scale for name, scale in family.scales(x, w).items() if family.variant == "block"}
-    call = family.call(
+    x, w = pairing.operands(normal, 1100, 1300, k, "cuda")
+    scales = {name: 1.1 * scale for name, scale in pairing.scales(x, w).items() if pairing.variant == "block"}
+    call = pairing.call(
         x,
         w,
         **scales,
@@ -66,7 +66,7 @@ def test_every_tile_gives_the_same_bits(family, k):
     )
     # Each result is kept, so that none is written over its predecessor's right answer.
     results = [(config, run_forced(call, config)) for config in configs(call)]
-    oracle.assert_close(results[0][1], x, w, fast_accum=call.fast_accum, **scales)
+    oracle.assert_close(results[0][1], x, w, fast_accum=call["fast_accum"], **scales)
     assert [
         (config.kernel, config.cluster) for config, out in results if not torch.equal(out, results[0][1])
     ] == []

@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from every_kernel import NVFP4_X_TYPES, SKINNY, check_every_config, nvfp4_call
+from every_kernel import NVFP4_X_TYPES, SKINNY, check_every_config, configs, gemv_call, nvfp4_call
 from inputs import E4M3, Guarded, powers_of_two
 
 import pytk
@@ -20,26 +20,33 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("x_type", NVFP4_X_TYPES, ids=str)
 def test_ragged_batches(x_type, layout, m, n, k, max_sms):
     call, x, w = nvfp4_call(x_type, layout, (2,), m, n, k, "cuda")
-    factors = {"w_scale": powers_of_two(2, n, 1, device="cuda"), "bias": powers_of_two(n, device="cuda")}
-    expected = oracle.gemm(x, w, **factors)[0]
+    scale, bias = powers_of_two(2, n, 1, device="cuda"), powers_of_two(n, device="cuda")
+    expected = oracle.gemm(x, w, w_scale=scale, bias=bias)[0]
     for out_type in torch.float32, torch.bfloat16, E4M3:
-        check_every_config(call._replace(**factors, max_sms=max_sms), expected, out_type)
+        check_every_config(
+            call | {"global_scale": scale, "bias": bias, "max_sms": max_sms}, expected, out_type
+        )
 
 
 @pytest.mark.parametrize("x_type", NVFP4_X_TYPES[:2], ids=str)
 @pytest.mark.parametrize(("batch", "m", "n", "k"), SKINNY)
 def test_the_skinny_kernels(x_type, batch, m, n, k):
     call, x, w = nvfp4_call(x_type, "prepacked", batch, m, n, k, "cuda")
-    assert _C._CheckedGemm(call).warp_plan()
-    factors = {
-        "w_scale": powers_of_two(n, 1, device="cuda", dtype=x_type),
-        "bias": powers_of_two(n, device="cuda"),
-    }
+    assert configs(call)[0].family == "skinny"
+    scale, bias = powers_of_two(n, 1, device="cuda", dtype=x_type), powers_of_two(n, device="cuda")
     for out_type in torch.float32, torch.bfloat16, E4M3:
         guarded = Guarded(*batch, m, n, device="cuda", dtype=out_type, offset=1)
-        _C._gemm(call._replace(**factors, out=guarded.out))
-        oracle.assert_exact(guarded.out, x, w, **factors)
+        _C._gemm(**call | {"global_scale": scale, "bias": bias, "out": guarded.out})
+        oracle.assert_exact(guarded.out, x, w, w_scale=scale, bias=bias)
         guarded.assert_untouched_outside()
+
+
+@pytest.mark.parametrize("k", [48, 4160])
+@pytest.mark.parametrize("layout", ["linear", "blocked"])
+@pytest.mark.parametrize("x_type", NVFP4_X_TYPES, ids=str)
+def test_the_gemv_kernels(x_type, layout, k):
+    call, x, w = gemv_call(x_type, layout, (3,), 139, k, "cuda")
+    check_every_config(call, oracle.gemm(x, w)[0][:, 0], torch.float32)
 
 
 @pytest.mark.parametrize("form", ["prepacked", "standard", "both packed"])
@@ -60,8 +67,8 @@ def test_graphs_see_new_values():
     call, x, w = nvfp4_call(torch.float16, "linear", (), 5, 200, 512, "cuda")
     factor, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        many = pytk.nvfp4_gemm(x, call.w, w_scale=call.w_blocks, global_scale=factor)
-        one = pytk.nvfp4_gemv(call.w, x[0], a_scale=call.w_blocks, global_scale=factor)
+        many = pytk.nvfp4_gemm(x, call["w"], w_scale=call["w_scale"], global_scale=factor)
+        one = pytk.nvfp4_gemv(call["w"], x[0], a_scale=call["w_scale"], global_scale=factor)
     x.mul_(2), factor.fill_(4)
     graph.replay()
     oracle.assert_exact(many, x, w, w_scale=4.0)

@@ -3,34 +3,28 @@
 import re
 
 import pytest
-from edited_kernels import code_that_loads
-from inputs import ROOT, assert_runs
+from hooked_kernels import code_that_loads
+from inputs import assert_runs
 
 from pytk._build import catalog
 from pytk._build.catalog import GemmKernel, Shape
 
-EDITS = [
-    ("gemm_launch.cuh", "#pragma once", f'#pragma once\n#include "{ROOT}/tests/gpu/late_warps.cuh"'),
-    ("gemm_launch.cuh", "KittensDriver<Template>", "KittensDriver<WithLateWarps<Template>>"),
-    ("gemm_launch.cuh", "OverlapDriver<Template,", "OverlapDriver<WithLateWarps<Template>,"),
-]
-
 # K is one stage, fewer than all the stages, and several rounds of them.
 DENSE = """
-        family = Family(E4M3, E4M3, VARIANT)
+        pairing = Pairing(E4M3, E4M3, VARIANT)
         for k, (m, n, max_sms) in itertools.product((16, 656, 4200), [(403, 651, 8), (45, 139, None)]):
             for ends in None, [0, 30, m]:
-                x, w = family.operands(ternary, m, n, k, "cuda", (), (3,) if ends else ())
-                scales, offsets = family.scales(x, w), ends and torch.tensor(ends).int().cuda()
+                x, w = pairing.operands(ternary, m, n, k, "cuda", (), (3,) if ends else ())
+                scales, offsets = pairing.scales(x, w), ends and torch.tensor(ends).int().cuda()
                 exact = oracle.grouped_gemm(x, w, ends, **scales) if ends else oracle.gemm(x, w, **scales)[0]
-                call = family.call(x, w, **scales, offsets=offsets, max_sms=max_sms)
+                call = pairing.call(x, w, **scales, offsets=offsets, max_sms=max_sms)
                 check(call, exact)
 """
 NVFP4 = """
         for k, (m, n, max_sms) in itertools.product((16, 656, 4176), [(403, 651, 8), (45, 139, None)]):
             for x_type in torch.bfloat16, torch.uint8:
                 call, x, w = nvfp4_call(x_type, "linear", (), m, n, k, "cuda")
-                check(call._replace(max_sms=max_sms), oracle.gemm(x, w)[0])
+                check(call | {"max_sms": max_sms}, oracle.gemm(x, w)[0])
 """
 
 
@@ -59,7 +53,7 @@ CASES = {
 @pytest.mark.nvcc
 def test_the_wrapper_reaches_both_drivers(tmp_path):
     """This needs no GPU, so CI notices when a change to the kernels leaves the wrapper behind."""
-    code_that_loads(tmp_path, e4m3("direct", catalog.T64x64, catalog.T128x64), EDITS)
+    code_that_loads(tmp_path, e4m3("direct", catalog.T64x64, catalog.T128x64), late_warps=True)
     unit = (tmp_path / "unit.so").read_bytes()
     assert re.search(rb"KittensDriver\w*WithLateWarps", unit)
     assert re.search(rb"overlap_kernel\w*WithLateWarps", unit)
@@ -72,9 +66,9 @@ def test_late_warps_change_nothing(case, tmp_path):
     calls, kernels = CASES[case]
     assert_runs(
         f"""
-        {code_that_loads(tmp_path, kernels, EDITS)}
+        {code_that_loads(tmp_path, kernels, late_warps=True)}
         import faulthandler, itertools, oracle, torch
-        from every_kernel import Family, check_every_config, configs, nvfp4_call
+        from every_kernel import Pairing, check_every_config, configs, nvfp4_call
         from inputs import E4M3, ternary
         faulthandler.dump_traceback_later(120, exit=True)
         VARIANT, ran = {case!r}, set()

@@ -7,7 +7,7 @@ import shutil
 import textwrap
 
 import pytest
-from edited_kernels import code_that_loads
+from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
 from pytk._build.catalog import GemmKernel, Shape, T128x64, T128x224
@@ -24,7 +24,7 @@ ONE_LANE_ARRIVES = re.compile(r"gemm_(e\dm\d_e\dm\d_scaled|nvfp4_)")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
-from every_kernel import FAMILIES, NVFP4_X_TYPES, SKINNY, configs, nvfp4_call, run_forced
+from every_kernel import PAIRINGS, NVFP4_X_TYPES, SKINNY, configs, nvfp4_call, run_forced
 from inputs import ternary
 
 turns = itertools.count()
@@ -75,12 +75,12 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
         tool,
         f"""
         wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
-        for family in FAMILIES[{third}::3]:
+        for pairing in PAIRINGS[{third}::3]:
             for offsets, batch in (None, ()), (wild, (4,)):
-                x, w = family.operands(ternary, 197, 403, 656, "cuda", (), batch)
-                out, biases = torch.empty(197, 403).cuda(), family.biases(torch.ones(403).cuda())
+                x, w = pairing.operands(ternary, 197, 403, 656, "cuda", (), batch)
+                out, biases = torch.empty(197, 403).cuda(), pairing.biases(torch.ones(403).cuda())
                 bias = biases[0 if offsets is None else -1]
-                run_configs(family.call(x, w, out, **family.scales(x, w), **bias, offsets=offsets))
+                run_configs(pairing.call(x, w, out, **pairing.scales(x, w), **bias, offsets=offsets))
         """,
     )
 
@@ -140,28 +140,36 @@ def test_plans_and_the_transposition(tool):
 
 
 @pytest.mark.nvcc
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+def test_new_combinations_and_a_template_under_the_overlap_driver(tool):
+    assert_clean(
+        tool,
+        """
+        from inputs import ROOT, make_scale, side_by_side
+        from pytk._custom.gemms import Gemms
+        x, w = ternary(197, 656, device="cuda"), ternary(4, 384, 656, device="cuda")
+        scales = {"x_scale": side_by_side(make_scale(x, "group")), "w_scale": make_scale(w, "block")}
+        wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
+        run_configs(Gemms(ROOT / "examples/grouped_swiglu.cu").call(x, w, **scales, offsets=wild, gated=True))
+        source, signature = ROOT / "examples/fp8_matmul.cu", "A[M, K], B[N, K], scale -> C[M, N]"
+        matmul = pytk.load_kernel(source, "matmul", signature, grid=2, driver="overlap")
+        matmul(ternary(300, 384, device="cuda"), ternary(320, 384, device="cuda"), 1.0)
+        """,
+    )
+
+
+@pytest.mark.nvcc
 @pytest.mark.parametrize("every_lane", [False, True])
 def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
-    edits = [
-        (
-            "hopper/drivers.cuh",
-            "T::PRODUCER_BARRIER_ARRIVALS, 0)",
-            "T::helper_warps > 1 ? 1 + 32 * T::helper_warps : 2, 0)",
-        ),
-        ("gemm.cuh", "max(2, g.schedule", "max(32, g.schedule"),
-        ("gemm.cuh", "return lane < 2 ?", "return lane < 32 ?"),
-        ("mainloop/scale_readers.cuh", "if (elect_one()) kittens::arrive", "kittens::arrive"),
-        ("inputs/nvfp4_pair.cuh", "if (elect_one()) kittens::arrive", "kittens::arrive"),
-    ]
     kernels = [
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
         GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x224),
         GemmKernel("nvfp4", "nvfp4", "decoded", Shape(64, 128, stages=6, slabs=2, slots=1, swapped=True)),
     ]
     code = f"""
-        {code_that_loads(tmp_path, kernels, edits if every_lane else [])}
-        x, w = FAMILIES[2].operands(ternary, 197, 403, 2064, "cuda")
-        scaled = FAMILIES[2].call(x, w, **FAMILIES[2].scales(x, w))
+        {code_that_loads(tmp_path, kernels, "every_lane_arrives" if every_lane else None)}
+        x, w = PAIRINGS[2].operands(ternary, 197, 403, 2064, "cuda")
+        scaled = PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w))
         for call in scaled, nvfp4_call(torch.uint8, "linear", (), 197, 267, 1040, "cuda")[0]:
             for config in configs(call):
                 if config.cluster == (1, 1, 1):

@@ -1,6 +1,7 @@
 """What importing pytk may and may not do."""
 
 import ast
+import importlib.util
 import os
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from pytk._ops.plain import warn_if_accelerator
 PACKAGE = Path(pytk.__file__).parent
 # A layer may import only itself and those after it. "" is the public interface.
 LAYERS = [
-    "__main__",
     "_cli",
     "_bench",
     "compat",
@@ -32,14 +32,37 @@ LAYERS = [
 ]
 
 
+def imports_upwards(package, text):
+    """`package` is the dotted name of the folder that the source is in."""
+
+    def layer(module):
+        name = f"{module}.".split(".")[1]
+        return LAYERS.index(name if name in LAYERS else "")
+
+    imported = []
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            imported += [f"{module}.{alias.name}" for alias in node.names]
+    return [name for name in imported if name.split(".")[0] == "pytk" and layer(name) < layer(package)]
+
+
 def test_imports_go_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py").replace("__init__", "")
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
-            for parts in (f"{name}.".split(".") for name in names):
-                assert parts[0] != "pytk" or LAYERS.index(parts[1]) >= LAYERS.index(own), (path, parts)
+    assert {path.name for path in PACKAGE.iterdir() if (path / "__init__.py").exists()} <= set(LAYERS)
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__main__.py"}:
+        assert (
+            imports_upwards(".".join(path.parent.relative_to(PACKAGE.parent).parts), path.read_text()) == []
+        ), path
+
+
+@pytest.mark.parametrize(
+    "line", ["import pytk.nn", "from pytk import gemm", "from .. import nn", "from ..nn._layer import x"]
+)
+def test_an_import_the_wrong_way_is_seen(line):
+    assert imports_upwards("pytk._ops", line)
+    assert not imports_upwards("pytk._cli", line)
 
 
 def test_import_writes_nothing_and_needs_neither_cuda_nor_a_compiler(tmp_path):

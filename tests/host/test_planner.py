@@ -1,4 +1,4 @@
-"""The planner and the tile schedule, on meta tensors and a modelled H100."""
+"""The planner and the tile order, on meta tensors and a modelled H100."""
 
 import collections
 import itertools
@@ -7,7 +7,17 @@ import random
 
 import pytest
 import torch
-from every_kernel import FAMILIES, NVFP4_X_TYPES, SKINNY, nvfp4_call
+from every_kernel import (
+    NVFP4_X_TYPES,
+    PAIRINGS,
+    SKINNY,
+    check_every_config,
+    configs,
+    describe,
+    gemv_call,
+    nvfp4_call,
+    with_tails,
+)
 from inputs import E4M3
 
 import pytk
@@ -18,9 +28,9 @@ def meta(*shape, device="meta", dtype=E4M3):
     return torch.empty(shape, device=device, dtype=dtype)
 
 
-def checked(family, m, n, k, batch=(), **options):
-    x, w = family.operands(meta, m, n, k, "meta", batch, batch)
-    return _C._CheckedGemm(family.call(x, w, **family.scales(x, w), **options))
+def checked(pairing, m, n, k, batch=(), **options):
+    x, w = pairing.operands(meta, m, n, k, "meta", batch, batch)
+    return _C._CheckedGemm(pairing.call(x, w, **pairing.scales(x, w), **options))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -32,20 +42,20 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
         rng.choice([132, 114, 78, 16]),
         rng.choice([None, None, 1, 7, 60]),
     )
-    call = checked(rng.choice(FAMILIES), m, n, k, (batches,), max_sms=limit)
-    configs = call.configs(sms)
-    assert configs
-    for config in configs:
+    call = checked(rng.choice(PAIRINGS), m, n, k, (batches,), max_sms=limit)
+    found = call.configs(sms)
+    assert found
+    for config in found:
         rows, cols, steps = (-(-extent // tile) for extent, tile in zip((m, n, k), config.tile, strict=True))
         ranges, tasks_of_block = collections.defaultdict(list), collections.Counter()
-        for block, batch, row, col, k_begin, k_iters in call.tasks(config):
+        for block, batch, row, col, k_begin, k_iters in config.tasks():
             tasks_of_block[block] += 1
             # A multicast cluster may hang over the edge.
             assert row < rows + config.cluster[0] - 1 and col < cols + config.cluster[1] - 1
             if row < rows and col < cols:
                 ranges[batch, row, col] += range(k_begin, k_begin + k_iters)
         assert set(ranges) == set(itertools.product(range(batches), range(rows), range(cols)))
-        assert all(sorted(found) == list(range(steps)) for found in ranges.values())
+        assert all(sorted(taken) == list(range(steps)) for taken in ranges.values())
         assert len(tasks_of_block) == config.blocks <= (limit or 2 * sms)
         # Blocks of a cluster wait for each other, so they must take equally many tasks.
         size = math.prod(config.cluster)
@@ -54,20 +64,20 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_cut_leaves_whole_waves_and_covers_the_output(seed):
+def test_a_tail_launch_follows_whole_waves_and_covers_the_output(seed):
     rng = random.Random(seed)
-    family, found = rng.choice(FAMILIES), 0
+    pairing, found = rng.choice(PAIRINGS), 0
     for _ in range(100):
         m, n = rng.randint(200, 5000), rng.randint(200, 5000)
-        for way in checked(family, m, n, 16384, batch_invariant=seed % 2 == 1).ways():
-            if not way.rest:
+        for way in checked(pairing, m, n, 16384, batch_invariant=seed % 2 == 1).ways():
+            if not way.tail:
                 assert way.first.sizes == (m, n)
                 continue
-            (row, col), found = way.cut, found + 1
-            assert 0 in (row, col) and (row + col) % (128 if family.variant == "block" else 16) == 0
-            assert (way.first.sizes, way.rest.sizes) == ((row or m, col or n), (m - row, n - col))
-            assert min(*way.first.sizes, *way.rest.sizes) > 0
-            assert way.rest.cluster[2] == 1 or seed % 2 == 0 or family.x_type == torch.int8
+            (row, col), found = way.tail_origin, found + 1
+            assert 0 in (row, col) and (row + col) % (128 if pairing.variant == "block" else 16) == 0
+            assert (way.first.sizes, way.tail.sizes) == ((row or m, col or n), (m - row, n - col))
+            assert min(*way.first.sizes, *way.tail.sizes) > 0
+            assert way.tail.cluster[2] == 1 or seed % 2 == 0 or pairing.x_type == torch.int8
     assert found
 
 
@@ -78,12 +88,25 @@ def test_explain_names_the_second_launch():
     assert pytk.explain(pytk.gemm, x, w, max_sms=132).rest is None
 
 
-def test_the_families_reach_every_built_in_gemm():
-    reached = {config.kernel for family in FAMILIES for config in checked(family, 403, 651, 2200).configs()}
-    for x_type, layout in itertools.product(NVFP4_X_TYPES, ("linear", "prepacked")):
-        call = nvfp4_call(x_type, layout, (), 403, 651, 1104, "cpu")[0]
-        reached |= {config.kernel for config in _C._CheckedGemm(call).configs()}
-    assert reached == {name for name in _C._kernel_names() if name.startswith("gemm")}
+def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
+    reached = {config.kernel for pairing in PAIRINGS for config in checked(pairing, 403, 651, 2200).configs()}
+    calls = [
+        nvfp4_call(x_type, layout, (), 403, 651, 1104, "cpu")[0]
+        for x_type, layout in itertools.product(NVFP4_X_TYPES, ("linear", "prepacked"))
+    ]
+    for (batch, m, n, _), x_type in itertools.product(SKINNY, NVFP4_X_TYPES[:2]):
+        calls.append(nvfp4_call(x_type, "prepacked", batch, m, n, 16, "cpu")[0])
+    calls += [gemv_call(x_type, "linear", (3,), 139, 4160, "cpu")[0] for x_type in NVFP4_X_TYPES]
+    reached |= {config.kernel for call in calls for config in configs(call)}
+    assert reached == {name for name in _C._kernel_names() if name.startswith(("gemm", "skinny", "gemv"))}
+
+
+def test_a_sweep_over_no_configs_fails():
+    call = PAIRINGS[0].call(meta(8, 16), meta(8, 16))
+    with pytest.raises(LookupError):
+        configs(call | {"x_is_vector": True})
+    with pytest.raises(LookupError):
+        check_every_config(call, None, torch.float32, with_tails)
 
 
 def test_a_tile_too_tall_for_one_box_is_loaded_by_several_blocks():
@@ -92,18 +115,30 @@ def test_a_tile_too_tall_for_one_box_is_loaded_by_several_blocks():
     assert tall and all(config.tile[0] <= 256 * config.cluster[1] for config in tall)
 
 
-def test_the_skinny_cases_reach_every_skinny_kernel():
-    reached = set()
-    for (batch, m, n, _), x_type in itertools.product(SKINNY, NVFP4_X_TYPES[:2]):
-        reached.add(
-            _C._CheckedGemm(nvfp4_call(x_type, "prepacked", batch, m, n, 16, "cpu")[0]).warp_plan()[0]
-        )
-    assert reached == {name for name in _C._kernel_names() if name.startswith("skinny")}
+def test_explain_describes_the_small_m_kernels_like_any_other():
+    codes, scales = meta(4096, 2048, dtype=torch.uint8), meta(4096, 256)
+    x = meta(4, 4096, dtype=torch.bfloat16)
+    skinny = pytk.explain(pytk.nvfp4_gemm, x, pytk.pack_nvfp4(codes, scales))
+    assert (skinny.kernel, skinny.tile, skinny.grid) == ("skinny_bfloat16_8x32", (8, 32, 64), 128)
+    gemv = pytk.explain(pytk.nvfp4_gemv, codes, x[0], a_scale=scales)
+    assert (gemv.kernel, gemv.tile, gemv.cluster) == ("gemv_bfloat16_by_32", (1, 8, 1024), (1, 1, 1))
+
+
+def test_calls_that_differ_in_any_way_are_each_planned_once():
+    x, w, stack = meta(777, 512), meta(384, 512), meta(4, 384, 512)
+    changes = [{}, {"w": meta(384, 512, dtype=torch.float8_e5m2)}, {"max_sms": 9}, {"batch_invariant": True}]
+    changes += [{"bias": meta(384, dtype=torch.float32)}, {"out_dtype": torch.float16}, {"fast_accum": True}]
+    changes += [{"w": stack[:count], "offsets": meta(count, dtype=torch.int32)} for count in (2, 4)]
+    before = _C._choices_made()
+    for change in 3 * changes:
+        call = _C._CheckedGemm({"x": x, "w": w} | change)
+        assert describe(call.choice().first) == describe(call.ways()[0].first)
+    assert _C._choices_made() - before == len(changes)
 
 
 def test_large_problems_get_large_tiles_and_the_whole_card():
     for sms in (132, 114):
-        config = checked(FAMILIES[0], 8192, 8192, 8192).configs(sms)[0]
+        config = checked(PAIRINGS[0], 8192, 8192, 8192).configs(sms)[0]
         assert config.tile[0] * config.tile[1] >= 128 * 208
         assert sms - 2 <= config.blocks <= sms
 
@@ -114,7 +149,7 @@ def test_the_tile_follows_the_last_wave():
         return -(-tiles // 132) * 132 * config.tile[0] * config.tile[1] / (m * n)
 
     for m, n in [(4096, 2112), (2048, 2048), (1024, 4096), (3072, 2816), (2304, 1536)]:
-        assert waste(checked(FAMILIES[0], m, n, 7168).configs()[0], m, n) < 1.16
+        assert waste(checked(PAIRINGS[0], m, n, 7168).configs()[0], m, n) < 1.16
 
 
 def test_few_tiles_split_k_unless_the_batch_must_not_matter():

@@ -6,38 +6,17 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
-from pytk._ops.call import NVFP4_GEMM, NVFP4_GEMV, GemmCall, Scale
+from pytk._ops.call import Scale, gemm_function
 from pytk._ops.coded import CodedTensor, as_codes
 from pytk._ops.library import dispatch_gemm
 from pytk._ops.nvfp4.packed import PackedNvfp4
+from pytk._ops.nvfp4.plain import as_16_bit_call
+from pytk._ops.run import DECODERS
+
+DECODERS["nvfp4"] = as_16_bit_call
 
 
-def gemm_call(
-    x: Any, w: Any, out: Any, w_scale: Any, x_scale: Any, global_scale: Any, bias: Any,
-    out_dtype: Any, batch_invariant: Any, max_sms: Any,
-) -> tuple[Any, ...]:  # fmt: skip
-    packed_shape = None
-    if isinstance(w, PackedNvfp4):
-        if w_scale is not None:
-            raise TypeError("w_scale must be None, since a w from pack_nvfp4 holds its own scales")
-        w, w_scale, packed_shape = w._codes, w._scales, w._matrix_shape
-    elif isinstance(w, CodedTensor):
-        w, packed_shape = as_codes("w", w, w_scale), tuple(w.shape[-2:])
-    return (x, w, out, None, global_scale, bias, None, out_dtype, False, batch_invariant, max_sms,
-            NVFP4_GEMM, None, x_scale, w_scale, packed_shape)  # fmt: skip
-
-
-def gemv_call(
-    a: Any, b: Any, out: Any, a_scale: Any, b_scale: Any, global_scale: Any, out_dtype: Any
-) -> tuple[Any, ...]:
-    if isinstance(a, PackedNvfp4):
-        raise TypeError("a must be in the standard layout; a result of pack_nvfp4 goes to nvfp4_gemm")
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and b.dim() == a.dim() > 1:
-        b = b.squeeze(-2)  # a vector may come as a matrix of one row
-    return (b, a, out, None, global_scale, None, None, out_dtype, False, False, None,
-            NVFP4_GEMV, None, b_scale, a_scale, None)  # fmt: skip
-
-
+@gemm_function
 def nvfp4_gemm(
     x: torch.Tensor,
     w: torch.Tensor | PackedNvfp4,
@@ -66,19 +45,31 @@ def nvfp4_gemm(
         batch_invariant: make each row's bits independent of M.
         max_sms: use at most this many SMs.
     """
-    call = gemm_call(x, w, out, w_scale, x_scale, global_scale, bias, out_dtype, batch_invariant, max_sms)
-    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+    w_shape: tuple[int, ...] | None = None
+    if isinstance(w, PackedNvfp4):
+        if w_scale is not None:
+            raise TypeError("w_scale must be None, since a w from pack_nvfp4 holds its own scales")
+        w, w_scale, w_shape = w._codes, w._scales, w._matrix_shape
+    elif isinstance(w, CodedTensor):
+        w, w_shape = as_codes("w", w, w_scale), tuple(w.shape[-2:])
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+        x=x, w=w, x_scale=x_scale, w_scale=w_scale, w_format="nvfp4", w_shape=w_shape,
+        global_scale=global_scale, bias=bias, out_dtype=out_dtype, batch_invariant=batch_invariant,
+        max_sms=max_sms, out=out,
+    )  # fmt: skip
 
 
 def prepacked_gemm(
     x: Any, codes: Any, scales: Any, global_scale: Any, bias: Any, out_dtype: Any, shape: tuple[int, int]
 ) -> torch.Tensor:
     """For a quantised weight, which keeps a PackedNvfp4's tensors itself."""
-    call = (x, codes, None, None, global_scale, bias, None, out_dtype, False, False, None,
-            NVFP4_GEMM, None, None, scales, shape)  # fmt: skip
-    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+        x=x, w=codes, w_scale=scales, w_format="nvfp4", w_shape=shape, global_scale=global_scale, bias=bias,
+        out_dtype=out_dtype,
+    )  # fmt: skip
 
 
+@gemm_function
 def nvfp4_gemv(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -100,5 +91,11 @@ def nvfp4_gemv(
         global_scale: a number, one element or `[M]`.
         out_dtype: the type of an allocated `out`; by default b's, or fp16 if `b` is packed.
     """
-    call = gemv_call(a, b, out, a_scale, b_scale, global_scale, out_dtype)
-    return dispatch_gemm(GemmCall(*call)) if is_dynamo_compiling() else _C._gemm(call)
+    if isinstance(a, PackedNvfp4):
+        raise TypeError("a must be in the standard layout; a result of pack_nvfp4 goes to nvfp4_gemm")
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and b.dim() == a.dim() > 1:
+        b = b.squeeze(-2)  # a vector may come as a matrix of one row
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+        x=b, w=a, x_scale=b_scale, w_scale=a_scale, w_format="nvfp4", x_name="b", w_name="a",
+        global_scale=global_scale, out_dtype=out_dtype, x_is_vector=True, out=out,
+    )  # fmt: skip

@@ -4,7 +4,7 @@ import torch
 from einops import rearrange
 
 import pytk._C as _C
-from pytk._ops.call import GEMM, NVFP4_GEMV, GemmCall
+from pytk._ops.call import Call
 from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales, two_to_a_byte
 from pytk._ops.nvfp4.packed import unpack
 from pytk._ops.plain import round_to
@@ -14,6 +14,7 @@ _VALUES = _SIZES + [-size for size in _SIZES]
 _BYTE_VALUES = [(low, high) for high in _VALUES for low in _VALUES]
 # Times the least scale, it is still a normal number.
 SMALLEST_GLOBAL_SCALE = 2.0**-117
+_BLOCKED = 1  # Layout::blocked in kernels/formats/nvfp4/abi.h
 
 
 def decode(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -40,22 +41,26 @@ def encode(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return two_to_a_byte(codes).flatten(-2), scale, global_scale
 
 
-def as_16_bit_call(call: GemmCall, checked: _C._CheckedGemm, out: torch.Tensor) -> GemmCall:
+def as_16_bit_call(call: Call, checked: _C._CheckedGemm) -> Call:
     """The same product with its operands decoded."""
     batches, m, n, k = checked.sizes
-    x, dtype = call.x, call.x.dtype if call.x_blocks is None else torch.float16
+    x, w, out, x_scale = call["x"], call["w"], call["out"], call.get("x_scale")
+    dtype = x.dtype if x_scale is None else torch.float16
 
-    def decoded(codes: torch.Tensor, scale: torch.Tensor, rows: int, is_blocked: bool) -> torch.Tensor:
-        linear = from_blocked_scales(scale.flatten(), (batches, rows, k // BLOCK)) if is_blocked else scale
+    def decoded(
+        codes: torch.Tensor, scale: torch.Tensor, rows: tuple[int, int], variant: int
+    ) -> torch.Tensor:
+        linear = from_blocked_scales(scale.flatten(), (*rows, k // BLOCK)) if variant == _BLOCKED else scale
         return decode(codes, linear.reshape(*codes.shape[:-1], k // BLOCK), dtype)
 
-    assert call.w_blocks is not None
-    if call.packed_shape is None:
-        w = decoded(call.w, call.w_blocks, n, checked.blocked_scales[1])
+    if call.get("w_shape") is None:
+        w = decoded(w, call["w_scale"], (w.shape[:-2].numel(), n), checked.variants[1])
     else:
-        w = decode(*unpack(call.w, call.w_blocks, n, k), dtype)
-    if call.x_blocks is not None:
-        x = decoded(x, call.x_blocks, m, checked.blocked_scales[0])
-    if call.function == NVFP4_GEMV:
+        w = decode(*unpack(w, call["w_scale"], n, k), dtype)
+    if x_scale is not None:
+        x = decoded(x, x_scale, (batches, m), checked.variants[0])
+    if call.get("x_is_vector"):
         x, out = x.unsqueeze(-2), out.unsqueeze(-2)
-    return call._replace(x=x, w=w, out=out, function=GEMM, x_blocks=None, w_blocks=None, packed_shape=None)
+    dropped = ("x_scale", "w_format", "w_shape", "global_scale", "x_is_vector")
+    kept = {keyword: value for keyword, value in call.items() if keyword not in dropped}
+    return kept | {"x": x, "w": w, "out": out, "w_scale": call.get("global_scale")}

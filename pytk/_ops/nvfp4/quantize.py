@@ -30,8 +30,8 @@ def _run_quantize(t: torch.Tensor) -> _Results:
     if t.numel() == 0:
         global_scale.fill_(plain.SMALLEST_GLOBAL_SCALE)
     elif on_hopper("t", t):
-        _C._quantize_nvfp4(
-            _one_matrix(t), _one_matrix(data), _one_matrix(scale), global_scale, empty_maxima(t)
+        _C._quantize_two_level(
+            "nvfp4", _one_matrix(t), _one_matrix(data), _one_matrix(scale), global_scale, empty_maxima(t)
         )
     else:
         for result, value in zip((data, scale, global_scale), plain.encode(t.detach()), strict=True):
@@ -55,7 +55,9 @@ def _run_dequantize(
         # The kernel loads whole words.
         if codes.stride(2) != 1 or codes.stride(1) % 4 or codes.data_ptr() % 4:
             codes = codes.clone(memory_format=torch.contiguous_format)
-        _C._dequantize_nvfp4(_one_matrix(out), codes, _one_matrix(scale), row_scale.reshape(1, -1))
+        _C._dequantize_two_level(
+            "nvfp4", _one_matrix(out), codes, _one_matrix(scale), row_scale.reshape(1, -1)
+        )
     else:
         out.copy_(plain.decode(data, scale.detach(), torch.float32) * row_scale.float())
     return out

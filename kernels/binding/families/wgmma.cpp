@@ -1,0 +1,134 @@
+#include "binding/families/wgmma.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "binding/families/wgmma_cost.h"
+#include "binding/families/wgmma_params.h"
+#include "binding/formats/format.h"
+
+namespace pytk {
+namespace {
+
+// Other grids were the fastest for almost no shape.
+constexpr ClusterShape multicast_grids[] = {{2, 1}, {1, 2}, {3, 1}, {1, 3}, {4, 1}, {1, 4}, {4, 2}, {2, 4}};
+
+// Sizes stop this far short of 2^31, so that a patch over the edge overflows nothing.
+constexpr int max_patch = 1024;
+
+int most_patches(const Workload& work, const GemmTraits& traits, const ClusterShape& cluster) {
+  // Each group's end may divide a patch in two.
+  const int rows = ceil_div(work.m, traits.tile_m * cluster.m) + std::min(work.groups, work.m - 1);
+  return work.batches * rows * ceil_div(work.n, traits.tile_n * cluster.n);
+}
+
+bool can_run_in(const ClusterShape& shape, const GemmTraits& traits, const Workload& work) {
+  const bool only_pairs = work.groups || is_small_tile(traits.tile_m, traits.tile_n);
+  return (shape.m == 1 || traits.w.multicasts) && (shape.n == 1 || traits.x.multicasts) &&
+         (shape.k == 1 || (traits.splits_k && !shape.multicasts())) &&
+         (shape.m * shape.n <= 2 || !only_pairs) && traits.tile_m <= shape.n * max_wgmma_cols;
+}
+
+std::vector<ClusterShape> shapes_to_try(const GemmTraits& traits, const Workload& work) {
+  const int k_iters = ceil_div(work.k, traits.tile_k);
+  if (work.has_cluster()) return {{work.cluster.m, work.cluster.n, std::min(work.cluster.k, k_iters)}};
+  std::vector<ClusterShape> shapes{{}};
+  const int rows = ceil_div(work.m, traits.tile_m), cols = ceil_div(work.n, traits.tile_n);
+  for (const ClusterShape& grid : multicast_grids) {
+    if (grid.m <= rows && grid.n <= cols &&
+        std::max(grid.m * traits.tile_m, grid.n * traits.tile_n) <= max_patch)
+      shapes.push_back(grid);
+  }
+  const int most = work.may_split_k ? std::min(max_cluster_size, k_iters) : 1;
+  for (int split = 2; split <= most; ++split) shapes.push_back({.k = split});
+  return shapes;
+}
+
+// A wave reads least when it covers a square, so a band is as tall as that square. Fixed bands of 2, 4 and 16
+// rows measured between 4% slower and 0.5% faster.
+int choose_band(const Config& config) {
+  const GemmTraits& traits = config.traits();
+  const int patch_height = traits.tile_m * config.cluster.m,
+            patch_rows = ceil_div(config.work.m, patch_height);
+  const double side = std::sqrt(double(config.blocks()) * traits.tile_m * traits.tile_n);
+  return ceil_div(patch_rows, std::max(1, int(std::lround(double(patch_rows) * patch_height / side))));
+}
+
+class WgmmaFamily final : public Family {
+ public:
+  WgmmaFamily() : Family(wgmma_family) {}
+
+  void add_candidates(const Workload& work, const Machine& machine, const Kernel& kernel,
+                      std::vector<Config>& to) const override {
+    for (const ClusterShape& cluster : shapes_to_try(*kernel.info.gemm, work)) {
+      if (!can_run_in(cluster, *kernel.info.gemm, work)) continue;
+      if (const auto config = configure(work, machine, kernel, cluster)) to.push_back(*config);
+    }
+  }
+
+  void launch(const Device& device, CUstream stream, const GemmLayout& layout,
+              const Config& config) const override {
+    alignas(CUtensorMap) char globals[GemmTraits::most_globals_bytes];
+    fill_globals({layout, config, config.work, config.traits()}, globals);
+    config.launch(device, stream, globals);
+  }
+
+  std::optional<Config> whole_waves(const Config& config, Axis axis, const Machine& machine) const override {
+    Workload work = config.work;
+    const GemmTraits& traits = config.traits();
+    if (work.groups || work.max_sms || work.has_cluster() || traits.x.decoded) return std::nullopt;
+    // A gated w is not in the output's order.
+    if (axis == Axis::n && work.features & Feature::gate) return std::nullopt;
+    int& extent = axis == Axis::m ? work.m : work.n;
+    const int patch = axis == Axis::m ? traits.tile_m * config.cluster.m : traits.tile_n * config.cluster.n;
+    const int patches = most_patches(work, traits, config.cluster),
+              across = patches / ceil_div(extent, patch);
+    const int lines = patches / config.clusters * config.clusters / across;
+    // The tail must not begin inside a block of scales.
+    const int step = work.accumulation == Accumulation::scaled ? scale_group : work.w.format->row_step;
+    if (patches % config.clusters == 0) return std::nullopt;
+    extent = int(int64_t{lines} * patch / step * step);
+    return extent ? configure(work, machine, *config.kernel, config.cluster) : std::nullopt;
+  }
+
+ private:
+  // Nothing, where the blocks would not fit.
+  std::optional<Config> configure(const Workload& work, const Machine& machine, const Kernel& kernel,
+                                  ClusterShape cluster) const {
+    int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
+    // Nothing makes two blocks share an SM, so under a limit each block counts as one.
+    if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
+    const int patches = most_patches(work, *kernel.info.gemm, cluster);
+    // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
+    if (work.has_cluster() && cluster.k > 1) room = patches;
+    if (room < (cluster.k > 1 ? patches : 1)) return std::nullopt;
+    Config config{
+        work, this, &kernel, cluster, std::min(patches, room), kernel.info.threads, kernel.info.shared_bytes};
+    config.band = choose_band(config);
+    config.microseconds = predict_microseconds(config, machine);
+    return config;
+  }
+};
+
+const WgmmaFamily family;
+
+}  // namespace
+
+TileOrder tile_order(const Config& config) {
+  const Workload& work = config.work;
+  const GemmTraits& traits = config.traits();
+  return TileOrder::make(work.batches, ceil_div(work.m, traits.tile_m), ceil_div(work.n, traits.tile_n),
+                         ceil_div(work.k, traits.tile_k), config.cluster, config.clusters, config.band);
+}
+
+double expected_patches(const Config& config) {
+  const Workload& work = config.work;
+  const int height = config.traits().tile_m * config.cluster.m,
+            cols = ceil_div(work.n, config.traits().tile_n * config.cluster.n);
+  if (work.groups <= 1) return double(work.batches) * ceil_div(work.m, height) * cols;
+  // Uneven groups waste half a patch each, and a group that is not empty takes at least one.
+  const double used = std::min(work.groups, work.m), filled = work.m / used / height;
+  return used * (filled + 0.5 + 0.5 * std::exp(-2 * filled)) * cols;
+}
+
+}  // namespace pytk

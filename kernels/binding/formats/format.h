@@ -1,0 +1,49 @@
+// The host's half of an operand's format. The rest of the binding knows formats only through this class.
+#pragma once
+
+#include <string_view>
+
+#include "abi/small_m.h"
+#include "binding/call/layout.h"
+
+namespace pytk {
+
+struct FormatFacts {
+  Name name;  // as its kernels' traits and a call's `w_format` give it
+  bool has_coded_scales;
+  double bytes_per_value;  // with its scales; 0 where the tensor's type says
+  int row_step;            // a tail launch begins on a multiple of this many rows
+  // The kernels' decoding leaves values this many times too small. It takes the place of a scale of x.
+  float decoding_factor;
+};
+
+// Making one adds it to those that `named` finds.
+class Format : public FormatFacts {
+ public:
+  explicit Format(const FormatFacts& facts);
+  static const Format& plain();
+  static const Format& named(std::string_view name);
+
+  // These are asked of w's format, which decides what it can be multiplied with.
+  virtual const Format& format_of_x(const Tensor& x) const = 0;
+  virtual void check_types(const GemmCall& call) const = 0;
+  // Checks the ranks of x and w, and that they agree. Returns the shape of one matrix of w.
+  virtual MatrixShape read_sizes(const GemmCall& call, bool batched) const = 0;
+
+  // The rest is asked of each operand's own.
+  virtual int read_variant(const Operand&, const OperandShape&) const { return 0; }
+  // Its rows must start on multiples of this many bytes.
+  virtual int row_alignment(const GemmCall&) const { return tma_alignment; }
+  // Narrows the operand to some of its rows, for a tail launch.
+  virtual void keep_rows(OperandLayout& operand, int first, int count, int k) const = 0;
+  // Whether the GEMV can read 32 values of a row at a time.
+  virtual bool has_wide_rows(const OperandLayout& operand, int) const { return operand.data.aligned(); }
+
+  // Only for a format with coded scales.
+  virtual Matrices place_scales(const GemmCall&, const Operand&, const OperandShape&, Copies&) const {
+    return {};
+  }
+  virtual ScaleBytes scale_bytes(const OperandLayout&, int) const { return {}; }
+};
+
+}  // namespace pytk

@@ -1,0 +1,24 @@
+#include "binding/planner/family.h"
+
+#include "binding/errors.h"
+
+namespace pytk {
+namespace {
+
+std::vector<const Family*>& families() {
+  static std::vector<const Family*> all;
+  return all;
+}
+
+}  // namespace
+
+Family::Family(Name name) : name_(name) { families().push_back(this); }
+
+const Family& Family::of(const GemmTraits& traits) {
+  for (const Family* family : families()) {
+    if (family->name_ == traits.family) return *family;
+  }
+  fail<RuntimeError>("pytk has no kernel family named ", traits.family.text);
+}
+
+}  // namespace pytk

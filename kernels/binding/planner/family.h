@@ -1,0 +1,58 @@
+// A family is the kernels that are planned and launched in one way. The planner knows none by name.
+#pragma once
+
+#include "binding/planner/machine.h"
+#include "binding/planner/workload.h"
+#include "binding/runtime/kernel.h"
+
+namespace pytk {
+
+class Family;
+
+// One launch of one kernel.
+struct Config {
+  Workload work;
+  const Family* family;
+  const Kernel* kernel;
+  ClusterShape cluster;
+  int clusters;
+  int threads, shared_bytes;  // of each block
+  int band;                   // rows of patches that a tile scheduler walks together
+  double microseconds;        // predicted
+
+  const GemmTraits& traits() const { return *kernel->info.gemm; }
+  int blocks() const { return clusters * cluster.size(); }
+
+  void launch(const Device& device, CUstream stream, const void* globals) const {
+    // A kernel that started early would sit on the SMs that max_sms is meant to leave free.
+    kernel->launch(device, stream, {blocks(), cluster.size(), work.max_sms == 0, threads, shared_bytes},
+                   globals);
+  }
+};
+
+enum class Axis { m, n };
+
+// Making one adds it to those that `of` finds.
+class Family {
+ public:
+  explicit Family(Name name);
+  static const Family& of(const GemmTraits& traits);
+
+  // Adds each legal way to run the workload on this kernel, with its predicted time. The kernel serves it.
+  virtual void add_candidates(const Workload& work, const Machine& machine, const Kernel& kernel,
+                              std::vector<Config>& to) const = 0;
+
+  // The layout must need no copies.
+  virtual void launch(const Device& device, CUstream stream, const GemmLayout& layout,
+                      const Config& config) const = 0;
+
+  // The config, shortened along one axis to its whole waves. Nothing, where a tail launch cannot follow it.
+  virtual std::optional<Config> whole_waves(const Config&, Axis, const Machine&) const {
+    return std::nullopt;
+  }
+
+ private:
+  Name name_;
+};
+
+}  // namespace pytk

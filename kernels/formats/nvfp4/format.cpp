@@ -1,0 +1,220 @@
+// The host's half of NVFP4: its checks, its three layouts, and its loaders' tensor maps.
+#include "binding/formats/format.h"
+
+#include "binding/errors.h"
+#include "binding/families/wgmma_params.h"
+#include "formats/nvfp4/abi.h"
+
+namespace pytk::nvfp4 {
+namespace {
+
+// A row of prepacked pieces has 2K words, and TMA's coordinates are 32-bit.
+constexpr int64_t max_k = 1'000'000'000;
+
+constexpr char code_types[] = "packed e2m1 (torch.uint8 or torch.float4_e2m1fn_x2)";
+
+// Of one matrix's scales in the blocked layout.
+int64_t blocked_bytes(int64_t rows, int64_t k) {
+  return ceil_div<int64_t>(rows, atom_rows) * ceil_div<int64_t>(k, slab_codes) * atom_bytes;
+}
+
+void require_scales(const Operand& operand) {
+  if (!operand.coded_scales) {
+    fail<TypeError>(operand.data.name, " is packed e2m1, so it needs ", operand.scale_name,
+                    ": one e4m3 scale for each 16 values");
+  }
+  if (operand.coded_scales.type != DType::e4m3)
+    fail<TypeError>(operand.scale_name, " must be torch.float8_e4m3fn; got ",
+                    operand.coded_scales.type_str());
+}
+
+void check_ranks(const Tensor& x, const Tensor& w, bool batched, bool is_vector) {
+  const char* rows = is_vector ? "M" : "N";
+  if (w.dims() != 2 && w.dims() != 3)
+    fail<ValueError>(w.name, " must be [", rows, ", K/2] or [L, ", rows, ", K/2]; got shape ", w.sizes.str());
+  const bool fits = batched ? x.dims() == (is_vector ? 2 : 3) && x.sizes[0] == w.sizes[0]
+                            : (is_vector ? x.dims() == 1 : x.dims() > 0);
+  if (fits) return;
+  fail<ValueError>(x.name, " must be [",
+                   batched     ? text(w.sizes[0], is_vector ? ", " : ", M, ")
+                   : is_vector ? ""
+                               : "..., ",
+                   holds_codes(x.type) ? "K/2" : "K", "] since ", w.name, " has shape ", w.sizes.str(),
+                   "; got shape ", x.sizes.str());
+}
+
+// PackedNvfp4 checks this too, but its tensors can be resized afterwards.
+void check_prepacked(const Operand& w, const OperandShape& shape) {
+  for (const auto& [tensor, piece] :
+       {std::pair{&w.data, piece_code_bytes}, {&w.coded_scales, piece_scale_bytes}}) {
+    Dims wanted = shape.is_stack ? Dims{shape.matrices} : Dims{};
+    wanted.push(ceil_div<int64_t>(shape.rows, piece_rows));
+    wanted.push(ceil_div<int64_t>(shape.k, slab_codes) * piece);
+    if (tensor->sizes != wanted) {
+      fail<ValueError>("w is damaged: it was packed for N = ", shape.rows, " and K = ", shape.k,
+                       ", which needs shape ", wanted.str(), ", but holds ", tensor->sizes.str());
+    }
+  }
+}
+
+Layout read_layout(const Tensor& codes, const Tensor& scales, const OperandShape& shape) {
+  const int64_t blocks = shape.k / block_codes, flat = blocked_bytes(shape.rows, shape.k);
+  Dims like_codes = codes.sizes;
+  like_codes.at[codes.dims() - 1] = blocks;
+  if (scales.sizes == like_codes ||
+      scales.sizes == (shape.is_stack ? Dims{shape.matrices, shape.rows, blocks} : Dims{shape.rows, blocks}))
+    return Layout::linear;
+  if (scales.sizes == Dims{shape.matrices * flat} ||
+      (shape.is_stack && scales.sizes == Dims{shape.matrices, flat}))
+    return Layout::blocked;
+  fail<ValueError>(scales.name, " has shape ", scales.sizes.str(), "; for ", codes.name, " of shape ",
+                   codes.sizes.str(), " it must be ", like_codes.str(), ", one for each 16 values, or [",
+                   shape.matrices * flat, "] in the blocked layout");
+}
+
+class Nvfp4Format final : public Format {
+ public:
+  Nvfp4Format()
+      : Format({.name = format_name,
+                .has_coded_scales = true,
+                .bytes_per_value = 0.5 + 1. / block_codes,
+                .row_step = atom_rows,
+                .decoding_factor = decoding_deficit}) {}
+
+  const Format& format_of_x(const Tensor& x) const override { return holds_codes(x.type) ? *this : plain(); }
+
+  void check_types(const GemmCall& call) const override {
+    const Tensor &x = call.x.data, &w = call.w.data;
+    if (!holds_codes(w.type)) fail<TypeError>(w.name, " must be ", code_types, "; got ", w.type_str());
+    require_scales(call.w);
+    // A group may start on any row, and x's loader takes whole shares of blocked scales.
+    if (holds_codes(x.type) && !call.grouping) return require_scales(call.x);
+    if (x.type != DType::fp16 && x.type != DType::bf16) {
+      fail<TypeError>(x.name, " must be torch.float16",
+                      call.grouping ? " or torch.bfloat16" : text(", torch.bfloat16 or ", code_types),
+                      "; got ", x.type_str());
+    }
+    if (call.x.scale.given) {
+      fail<TypeError>(call.x.scale_name, " is only for a packed ", x.name, ", and ", x.name, " is ",
+                      x.type_str(), "; fold a factor into global_scale");
+    }
+  }
+
+  MatrixShape read_sizes(const GemmCall& call, bool batched) const override {
+    const Tensor &x = call.x.data, &w = call.w.data;
+    check_ranks(x, w, batched, call.options.x_is_vector);
+    const auto [n, k] =
+        call.w.prepacked.value_or(MatrixShape{w.sizes[-2], 2 * std::min(w.sizes[-1], max_extent)});
+    if (k > max_k)
+      fail<ValueError>(w.name, " of shape ", w.sizes.str(), " is too large: K must be at most ", max_k);
+    if (k % block_codes) {
+      fail<ValueError>(
+          w.name, " has K = ", k, " (shape ", w.sizes.str(),
+          ", two values to a byte); K must be a multiple of 16, since each group of 16 shares a scale");
+    }
+    const int64_t x_k = std::min(x.sizes[-1], max_extent) * (holds_codes(x.type) ? 2 : 1);
+    if (x_k != k) {
+      fail<ValueError>(x.name, " has K = ", x_k, " (shape ", x.sizes.str(), ") but ", w.name, " has K = ", k,
+                       "; packed e2m1 holds two values in each element");
+    }
+    return {n, k};
+  }
+
+  int read_variant(const Operand& operand, const OperandShape& shape) const override {
+    if (!operand.prepacked) return int(read_layout(operand.data, operand.coded_scales, shape));
+    check_prepacked(operand, shape);
+    return int(Layout::prepacked);
+  }
+
+  // The GEMV does without TMA. It loads 16 codes, or one scale, at a time if it must.
+  int row_alignment(const GemmCall& call) const override {
+    return call.options.x_is_vector ? block_codes / 2 : tma_alignment;
+  }
+
+  bool has_wide_rows(const OperandLayout& operand, int k) const override {
+    return k % (2 * block_codes) == 0 && operand.data.aligned() && operand.coded_scales.aligned(2);
+  }
+
+  // Blocked scales become a matrix with an atom in each row.
+  Matrices place_scales(const GemmCall& call, const Operand& operand, const OperandShape& shape,
+                        Copies& copies) const override {
+    const Tensor& scales = operand.coded_scales;
+    const int leading = scales.dims() - 1, alignment = call.options.x_is_vector ? 1 : tma_alignment;
+    if (Layout(shape.variant) != Layout::blocked) {
+      return place_matrices(scales, shape.matrices, scales.sizes.product(shape.is_stack, leading),
+                            fold_rows(scales, shape.is_stack, leading), alignment, copies);
+    }
+    const int64_t bytes = blocked_bytes(shape.rows, shape.k);
+    Tensor atoms = scales;
+    atoms.sizes = {atom_bytes}, atoms.strides = {scales.strides[-1]};
+    const RowStrides strides{!shape.is_stack ? 0 : leading ? scales.strides[0] : bytes, atom_bytes};
+    return place_matrices(atoms, shape.matrices, bytes / atom_bytes, strides, alignment, copies);
+  }
+
+  ScaleBytes scale_bytes(const OperandLayout& operand, int k) const override {
+    const ByteMatrices bytes = operand.coded_scales.in_bytes();
+    const uint64_t row = bytes.row_stride, slabs = ceil_div(k, slab_codes);
+    if (Layout(operand.variant) != Layout::blocked) return {bytes, 32 * row, atom_rows * row, 4};
+    return {{bytes.data, bytes.batch_stride, 16}, 4, slabs * atom_bytes, atom_bytes};
+  }
+
+  void keep_rows(OperandLayout& operand, int first, int count, int k) const override {
+    const Layout layout = Layout(operand.variant);
+    const int rows_each = layout == Layout::prepacked ? piece_rows : 1;
+    operand.data.keep_rows(first / rows_each, ceil_div(count, rows_each));
+    if (layout != Layout::blocked)
+      return operand.coded_scales.keep_rows(first / rows_each, operand.data.rows);
+    const int64_t slabs = ceil_div(k, slab_codes);
+    operand.coded_scales.keep_rows(first / atom_rows * slabs, ceil_div(count, atom_rows) * slabs);
+  }
+};
+
+const Nvfp4Format format;
+
+// Boxes have at most 256 columns, so wider ones are counted in words.
+CUtensorMap unswizzled_map(const Matrices& bytes, int box_rows, int box_bytes) {
+  const Matrices words{bytes.data,     DType::int32,           bytes.batches,       bytes.rows,
+                       bytes.cols / 4, bytes.batch_stride / 4, bytes.row_stride / 4};
+  return encode_tensor_map(words, box_rows, box_bytes / 4, false);
+}
+
+// The boxes that CodedTile::load asks for.
+OperandParams describe(const OperandLayout& operand, MatrixShape tile, int k, L2Policy policy,
+                       OperandParams::Maps& maps) {
+  const Matrices &codes = operand.data, &scales = operand.coded_scales;
+  const int rows = tile.rows, slabs = tile.k / slab_codes, code_bytes = tile.k / 2;
+  const Layout layout = Layout(operand.variant);
+  int scale_bytes;
+  if (layout == Layout::prepacked) {
+    maps.codes = unswizzled_map(codes, rows / piece_rows, piece_code_bytes);
+    maps.scales = unswizzled_map(scales, rows / piece_rows, slabs * piece_scale_bytes);
+    scale_bytes = rows * tile.k / block_codes;
+  } else {
+    const bool blocked = layout == Layout::blocked;
+    maps.codes = encode_tensor_map(codes, rows, code_bytes);
+    maps.scales = blocked ? unswizzled_map(scales, slabs, atom_bytes)
+                          : encode_tensor_map(scales, rows, linear_scale_box);
+    scale_bytes = blocked ? slabs * atom_bytes : rows * linear_scale_box;
+  }
+  return {.policy = policy,
+          .layout = layout,
+          .code_batch_step = codes.batches > 1,
+          .scale_batch_step = scales.batches > 1,
+          .k_blocks = k / block_codes,
+          .bytes = rows * code_bytes + scale_bytes};
+}
+
+XParams x_params(const Launch& launch, XParams::Maps& maps) {
+  return {describe(launch.layout.x, {share_rows, share_slabs * slab_codes}, launch.work.k, x_policy(launch),
+                   maps)};
+}
+
+WParams w_params(const Launch& launch, WParams::Maps& maps) {
+  return {describe(launch.layout.w, {launch.traits.tile_n, launch.traits.tile_k}, launch.work.k,
+                   w_policy(launch), maps)};
+}
+
+const bool added = add_params<x_params, w_params>();
+
+}  // namespace
+}  // namespace pytk::nvfp4

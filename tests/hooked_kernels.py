@@ -1,0 +1,33 @@
+"""A few kernels built with a test hook on, or inside a wrapper, to run in place of the built-in ones."""
+
+import re
+import subprocess
+
+from inputs import ROOT
+
+from pytk._build import catalog
+from pytk._build.files import GENERATED, THUNDERKITTENS
+from pytk._build.toolchain import NVCC_FLAGS, find_nvcc
+
+# kernels/abi/test_hooks.h says what a hook is.
+HOOKS = {
+    name
+    for path in (ROOT / "kernels").rglob("*.cuh")
+    for name in re.findall(r"PYTK_HOOKED\((\w+)\)", path.read_text())
+}
+
+
+def code_that_loads(folder, kernels, hook=None, late_warps=False):
+    assert hook is None or hook in HOOKS
+    head = f'#define PYTK_TEST_HOOK "{hook}"\n' if hook else ""
+    if late_warps:
+        source = '#include "late_warps.cuh"\n' + catalog.gemm_source(kernels, "WithLateWarps")
+    else:
+        source = catalog.gemm_source(kernels)
+    (folder / "unit.cu").write_text(head + source)
+    nvcc, unit = find_nvcc(), folder / "unit.so"
+    includes = [ROOT / "kernels", ROOT / "tests/gpu", GENERATED]
+    includes += [THUNDERKITTENS / "include", THUNDERKITTENS / "prototype"]
+    flags = [*NVCC_FLAGS, *(f"-I{include}" for include in includes), f"-L{nvcc.lib}", "-shared"]
+    subprocess.run([nvcc.path, *flags, folder / "unit.cu", "-o", unit], check=True, capture_output=True)
+    return f"import pytk._C; pytk._C._set_builtin_unit({bytes(unit)!r})"
