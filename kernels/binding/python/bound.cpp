@@ -46,7 +46,11 @@ void put_scalar(GlobalsBuffer& globals, const BoundMember& member, PyObject* obj
   if (member.kind != BoundMember::real) return put_integer(globals, member, object);
   if (!is_number(object, "Real"))
     fail<TypeError>(member.name, " must be a number; got ", Py_TYPE(object)->tp_name);
-  if (member.bytes == sizeof(float)) return globals.put(member.offset, read_scale(object, member.name).value);
+  if (member.bytes == sizeof(float)) {
+    Scale number;
+    read_scale(object, member.name, number);
+    return globals.put(member.offset, number.value);
+  }
   const double value = PyFloat_AsDouble(object);
   if (PyErr_Occurred()) throw PythonError{};
   globals.put(member.offset, value);
