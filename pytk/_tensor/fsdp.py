@@ -157,7 +157,7 @@ def keep_quantized(parameter: DTensor, weight: QuantizedTensor) -> None:
     with lasting():
         shard = sharded_like(parameter, weight._store).to(floats.device)
         parameter._local_tensor = shard.pin_memory() if not floats.is_meta and floats.is_pinned() else shard
-    # FSDP refers to the floats until its first forward pass, but never reads them. Pinned ones cannot be freed
-    # before that.
+    # FSDP refers to the floats until its first forward pass, but never reads them. Pinned ones cannot be
+    # freed before that.
     if (storage := floats.untyped_storage()).resizable():
         storage.resize_(0)
