@@ -89,6 +89,12 @@ class WeightShard(QuantizedTensor):
             return self._over(self._store, self.dtype, size)
         return super().new_zeros(size, *arguments, **options)
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """FSDP compares addresses to learn whether its floats were replaced, and a wrapper has no address."""
+        if called_from(FSDP, "reset_sharded_param"):
+            return self._data.untyped_storage()
+        return super().untyped_storage()
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names, context = super().__tensor_flatten__()
         return names, (context, self._store.mesh, self._store.placements)

@@ -115,6 +115,13 @@ def test_fsdps_policies(scheme, mesh, device):
     assert torch.equal(x.grad, *torch.autograd.grad(expected.sum(), x))
 
 
+def test_fsdp_with_floats_that_cannot_be_freed(mesh, device, monkeypatch):
+    """Pinned ones cannot, and a machine with no GPU has none of those."""
+    monkeypatch.setattr(torch.UntypedStorage, "resizable", lambda storage: False)
+    whole, x = pytk.nn.Linear(256, 301, device=device, scheme="nvfp4"), torch.randn(3, 256, device=device)
+    assert torch.equal(fully_shard(copy.deepcopy(whole), mesh=mesh)(x), whole(x))
+
+
 def test_what_fsdp_cannot_do_is_named(mesh, device):
     with pytest.raises(ValueError, match="only along dimension 0"):
         fully_shard(pytk.nn.Linear(32, 32, False, device), mesh=mesh, shard_placement_fn=lambda _: Shard(1))
