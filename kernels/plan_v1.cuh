@@ -54,7 +54,7 @@ struct PlanKernel {
   using tile = Tile<TileShape{Plan::x, Plan::w, M, N, Stages, Slabs, Swapped, w_order, BlocksPerSm}>;
   using mainloop = std::conditional_t<Plan::promoted, PromotedMainloop<tile>, DirectMainloop<tile>>;
   using epilogue = decltype(plan_epilogue<Plan, tile, Store<tile, Slots, Plan::out>>());
-  struct gemm : gemm_template<tile, SplitK<DenseScheduler<tile>>, TmaXLoader<tile>, TmaWLoader<tile>,
+  struct gemm : gemm_template<tile, StreamK<SplitK<DenseScheduler<tile>>>, TmaXLoader<tile>, TmaWLoader<tile>,
                               mainloop, epilogue> {};
 };
 

@@ -20,6 +20,7 @@ from pytk._plan.module import GemmModule
 from pytk._plan.plan import GemmPlan
 from pytk._tensor import QuantizedTensor, quantize_weight
 from pytk._tensor.tensor import _rebuild_quantized_tensor as _rebuild_quantized_tensor
+from pytk._timing.tune import tune
 
 __all__ = [
     "CompileError",
@@ -49,5 +50,6 @@ __all__ = [
     "quantize_nvfp4",
     "quantize_weight",
     "to_blocked_scales",
+    "tune",
 ]
 __version__ = "0.1.0"

@@ -105,15 +105,8 @@ def run_forced(call, config):
     return _C._launch_gemm(call, config)
 
 
-def with_tails(call):
-    """Machines of a few SMs give even small problems a tail launch, and any card can run their launches."""
-    return [way for sms in (6, 10, 16, 22, 28) for way in _C._CheckedGemm(call).ways(sms) if way.tail]
-
-
-def describe(way):
-    if isinstance(way, _C._Config):
-        return way.kernel, way.cluster
-    return describe(way.first), way.tail_origin, describe(way.tail)
+def streamed(call):
+    return [config for config in configs(call) if config.streams_k]
 
 
 def check_every_config(call, expected, out_type, ways=configs):
@@ -123,5 +116,5 @@ def check_every_config(call, expected, out_type, ways=configs):
     for way in found:
         guarded = Guarded(*wanted.shape, device="cuda", dtype=out_type)
         run_forced(call | {"out": guarded.out}, way)
-        assert torch.equal(guarded.out.double(), wanted), (describe(way), out_type)
+        assert torch.equal(guarded.out.double(), wanted), (way.name, out_type)
         guarded.assert_untouched_outside()

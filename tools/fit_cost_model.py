@@ -1,54 +1,53 @@
-"""Fits the wgmma family's cost model to files from sweep_configs.py. It needs SciPy and no GPU.
+"""Fits the wgmma family's cost model to timings from sweep_configs.py. It needs SciPy and no GPU.
 
-    python tools/fit_cost_model.py e4m3.json block.json --write
+    python tools/fit_cost_model.py --write
 
-Times are fitted first, and then the planner's choices. Give it a few hundred shapes of every kind.
+It fits to tools/timings/fit.jsonl, times first and then the planner's choices, and judges the result on
+held_out.jsonl. Build again after --write.
 """
 
 import argparse
-import json
 import re
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
-from sweep_configs import config_name, modelled_call
+from timed_calls import TIMINGS, read_timings, short_name
 
 import pytk._C as _C
 
 COST = Path(__file__).resolve().parent.parent / "kernels/binding/families/wgmma_cost.h"
 CONSTANT = re.compile(r"^  double (\w+) = ([\d.e+-]+);", re.MULTILINE)
 # A sweep times only the likeliest candidates. The rest count as this much slower than the best, so that a
-# fit gains nothing by choosing them.
-UNTIMED = 1.05
+# fit gains nothing by choosing them. Only so many are kept, since the others are never close.
+UNTIMED, MOST_UNTIMED = 1.08, 40
 
 
 class Timings:
     """Every candidate of every shape, in one row. All times are logarithms."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self.sweeps: list[
-            tuple[list[_C._Config], float]
-        ] = []  # each one's configs and its card's memory rate
+    def __init__(self, path: Path) -> None:
+        self.shapes: list[tuple[list[_C._Config], float]] = []  # the configs, and the card's memory rate
         times: list[float] = []
-        starts = []
-        for sweep in (json.loads(path.read_text()) for path in files):
-            self.sweeps.append((configs := [], 4.8e6 if "H200" in sweep["card"] else 3.35e6))
-            for shape, timed in sweep["microseconds"].items():
-                call = _C._CheckedGemm(modelled_call(sweep["kind"], *map(int, shape.split(","))))
-                found = [config for config in call.configs() if config.family == "wgmma"]
-                starts.append(len(times))
-                times += [timed.get(config_name(config), np.inf) for config in found]
-                configs += found
-        self.starts = np.array(starts)
-        self.shape_of = np.searchsorted(starts, range(len(times)), side="right") - 1
-        timed, best = np.isfinite(times), self.least(np.log(times))
-        if not np.isfinite(best).all():
-            raise SystemExit("a shape has no timing of any kernel that is built now; sweep again")
-        self.times = np.where(timed, np.log(times), best + np.log(UNTIMED))
+        lines = list(read_timings(path))
+        swept = {(t.card, t.kind, name.split()[0]) for t in lines for name in t.microseconds}
+        for timed in lines:
+            found = {short_name(config): config for config in timed.configs() if config.family == "wgmma"}
+            names = [name for name in found if name in timed.microseconds]
+            if not names:
+                raise SystemExit(f"{timed.shape} has no timing of a kernel that is built now; sweep again")
+            # Nothing is known of a kernel that came after the sweep.
+            others = [name for name in found if (timed.card, timed.kind, name.split()[0]) in swept]
+            names += [name for name in others if name not in names][:MOST_UNTIMED]
+            times += [timed.microseconds.get(name, np.inf) for name in names]
+            self.shapes.append(([found[name] for name in names], timed.bytes_per_us))
+        counts = [len(configs) for configs, _ in self.shapes]
+        self.starts, self.shape_of = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(counts)), counts)
+        is_timed, best = np.isfinite(times), self.least(np.log(times))
+        self.times = np.where(is_timed, np.log(times), best + np.log(UNTIMED))
         self.loss = self.times - best
         # Candidates near the best matter most.
-        self.weights = timed * np.exp(-4 * self.loss)
+        self.weights = is_timed * np.exp(-4 * self.loss)
 
     def least(self, values: np.ndarray) -> np.ndarray:
         return np.minimum.reduceat(values, self.starts)[self.shape_of]
@@ -57,32 +56,34 @@ class Timings:
         return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(weights, self.starts)
 
     def predict(self, constants: np.ndarray) -> np.ndarray:
-        predicted = [
-            _C._predict_microseconds(configs, constants.tolist(), rate) for configs, rate in self.sweeps
-        ]
-        return np.log(np.concatenate(predicted))
+        values = constants.tolist()
+        return np.log(np.concatenate([_C._predict_microseconds(c, values, rate) for c, rate in self.shapes]))
 
-    def choice_loss(self, predicted: np.ndarray, softness: float) -> np.ndarray:
-        return self.mean(self.loss, np.exp((self.least(predicted) - predicted) / softness))
+    def of_choice(self, values: np.ndarray, predicted: np.ndarray, softness: float) -> np.ndarray:
+        """For each shape, the value of the candidate that is predicted best, or a mean of those near it."""
+        return self.mean(values, np.exp((self.least(predicted) - predicted) / softness))
 
     def summary(self, constants: np.ndarray) -> str:
-        loss = self.choice_loss(self.predict(constants), 1e-9)
+        loss = self.of_choice(self.loss, self.predict(constants), 1e-9)
         mean, worst = np.exp(-loss.mean()), np.exp(-loss.max())
-        return f"best time over chosen: geometric mean {mean:.3f}, worst {worst:.2f}"
+        return f"best time over chosen on {len(loss)} shapes: geometric mean {mean:.3f}, worst {worst:.3f}"
 
 
 def fit(timings: Timings, start: np.ndarray) -> np.ndarray:
+    # One large loss is worse than several small ones.
+    penalty = timings.loss + 12 * timings.loss**2
+
     def residuals(change: np.ndarray, choice_weight: float) -> np.ndarray:
         predicted = timings.predict(start * np.exp(change))
         error = predicted - timings.times
         # An error that all of a shape's candidates share changes no choice.
-        error -= 0.75 * timings.mean(error, timings.weights)[timings.shape_of]
-        choices = choice_weight * np.sqrt(1e-3 + timings.choice_loss(predicted, 0.012))
-        return np.concatenate([0.7 * error * np.sqrt(timings.weights), choices, 0.15 * change])
+        error -= 0.8 * timings.mean(error, timings.weights)[timings.shape_of]
+        choices = choice_weight * np.sqrt(2e-3 + timings.of_choice(penalty, predicted, 0.008))
+        return np.concatenate([0.5 * error * np.sqrt(timings.weights), choices, 0.05 * change])
 
     change = np.zeros(len(start))
     for choice_weight in (0, 1.5):
-        change = least_squares(residuals, change, args=(choice_weight,), max_nfev=30).x
+        change = least_squares(residuals, change, args=(choice_weight,), max_nfev=25, ftol=1e-4).x
     return np.array([float(f"{value:.3g}") for value in start * np.exp(change)])
 
 
@@ -90,15 +91,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("sweeps", nargs="+", type=Path)
+    parser.add_argument("--timings", type=Path, default=TIMINGS, help="the folder of the two files")
     parser.add_argument("--write", action="store_true", help="put the fitted constants into wgmma_cost.h")
     arguments = parser.parse_args()
     source = COST.read_text()
-    timings = Timings(arguments.sweeps)
+    timings = Timings(arguments.timings / "fit.jsonl")
     start = np.array([float(value) for _, value in CONSTANT.findall(source)])
-    print(f"{len(timings.starts)} shapes\nbefore: {timings.summary(start)}", flush=True)
+    print(f"before:   {timings.summary(start)}", flush=True)
     fitted = fit(timings, start)
-    print(f"after:  {timings.summary(fitted)}")
+    print(f"after:    {timings.summary(fitted)}")
+    print(f"held out: {Timings(arguments.timings / 'held_out.jsonl').summary(fitted)}")
     if arguments.write:
         values = iter(fitted)
         COST.write_text(CONSTANT.sub(lambda found: f"  double {found[1]} = {next(values):g};", source))

@@ -55,7 +55,8 @@ enum class Accumulation : int32_t { direct, promoted, scaled };
 
 // The format whose bytes the tensor cores take as they are, and its variants.
 inline constexpr Name plain_format{"plain"};
-enum class PlainVariant : int32_t { k_major, transposed };
+// Only an x that pytk has decoded itself is `by_words`, with K in that KOrder.
+enum class PlainVariant : int32_t { k_major, transposed, by_words };
 
 template <class... Variants>
 constexpr uint32_t variant_bits(Variants... variants) {
@@ -90,9 +91,12 @@ struct GemmTraits {
   static constexpr int most_parts = 10, most_globals_bytes = 4096;
   bool swapped;     // w is wgmma's 64-row operand
   bool frees_late;  // wgmma runs on while the next stage is prepared
-  bool splits_k;
+  bool splits_k, streams_k;
   int globals_bytes, part_count;
   PartParams parts[most_parts];
+
+  int accumulator_rows() const { return swapped ? tile_n : tile_m; }
+  int accumulator_cols() const { return swapped ? tile_m : tile_n; }
 };
 
 // A cluster's blocks either form a grid, sharing w along M and x along N, or all split K.

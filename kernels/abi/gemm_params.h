@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include "../gemm/scheduler/stream_k_wave.h"
 #include "../gemm/scheduler/tile_order.h"
 #include "gemm.h"
 
@@ -17,7 +18,7 @@ enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12
 // Tile schedulers
 
 struct DenseParams {
-  static constexpr Name kind{"dense"};
+  static constexpr Name kind{"dense"}, stream_k_kind{"dense, stream"};
   TileOrder order;
 };
 
@@ -30,9 +31,21 @@ struct Groups {
 };
 
 struct GroupedParams {
-  static constexpr Name kind{"grouped"};
+  static constexpr Name kind{"grouped"}, stream_k_kind{"grouped, stream"};
   TileOrder order;
   Groups groups;
+};
+
+template <class Params>
+struct WithStreamK : Params {
+  static constexpr Name kind = Params::stream_k_kind;
+  // No tensor maps, but like them these are kept away from the values that every launch reads.
+  struct Maps {
+    StreamKWave wave;
+    void* workspace;
+    uint64_t token;  // what a raised flag holds
+  };
+  int whole_waves;  // the wave's `round`
 };
 
 // Loaders

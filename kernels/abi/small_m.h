@@ -23,6 +23,7 @@ struct SkinnyGlobals {
   ByteMatrices x, codes, scales;
   Factors global_scale, bias;
   Output out;
+  float decoding_factor;  // of both operands
   int m, n, k, slabs;
   Divisor blocks_per_batch;
 };

@@ -62,7 +62,8 @@ struct gemm_template {
                       .stage_bytes = sizeof(typename layout::input_block),
                       .swapped = Tile::swapped,
                       .frees_late = M::frees_late,
-                      .splits_k = S::splits_k};
+                      .splits_k = S::splits_k,
+                      .streams_k = S::streams_k};
     layout::list_params(traits);
     return traits;
   }

@@ -58,7 +58,7 @@ template <class Tile>
 struct SchedulerBase : PartBase<Tile> {
   using cursor = Nothing;        // in registers, from one task to the next
   using finish_block = Nothing;  // in shared memory over the stages, so only for a block's last task
-  static constexpr bool splits_k = false;
+  static constexpr bool splits_k = false, streams_k = false;
 
   // Whether `next` reads global memory. It is then slow, and must wait for the previous kernel.
   PYTK_DEVICE static bool reads_memory(const auto&) { return false; }

@@ -17,3 +17,4 @@
 #include "scheduler/dense.cuh"
 #include "scheduler/grouped.cuh"
 #include "scheduler/split_k.cuh"
+#include "scheduler/stream_k.cuh"

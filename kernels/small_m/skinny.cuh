@@ -43,7 +43,8 @@ class SkinnyLoader {
   static constexpr int scale_lanes = Weights::scale_bytes / 16;
   static_assert(Pieces * scale_lanes <= 32);
 
-  // Rows and pieces past an edge repeat the last one.
+  // Pieces past the edge repeat the last one. Rows of x past the edge are zeros: every block reads the same
+  // x, and repeated requests for one line queue in its slice of L2.
   PYTK_DEVICE SkinnyLoader(const SkinnyGlobals& g, int batch, int first_piece, uint32_t slab) {
     const int lane = kittens::laneid(), last = ceil_div(g.n, piece_rows) - 1;
     const auto row = [&](const ByteMatrices& from, int index, int slab_stride) {
@@ -72,7 +73,8 @@ class SkinnyLoader {
       const bool inside = slab * slab_codes + lane % 8 * 8 < g.k;
 #pragma unroll
       for (int i = 0; i < Tokens / 4; ++i)
-        copy(4 * i * slab_bytes + (x_place_ ^ i % 2 * 64), x_[i], slab_bytes, inside);
+        copy(4 * i * slab_bytes + (x_place_ ^ i % 2 * 64), x_[i], slab_bytes,
+             inside && 4 * i + lane / 8 < g.m);
 #pragma unroll
       for (int i = 0; i < Pieces; ++i)
         copy(codes_at + i * piece_code_bytes + 16 * lane, codes_[i], piece_code_bytes);
@@ -180,7 +182,7 @@ __global__ __launch_bounds__(32 * skinny_warps(Pieces, Tokens),
 #pragma unroll 4
     for (int which = 0; which < warps; ++which) total += parts_of(which)[token][threadIdx.x % rows];
     store_element(g.out, batch * g.out.batch_stride + token * g.out.row_stride + col * g.out.col_stride,
-                  __fmaf_rn(total, __fmul_rn(scale.value(), Weights::factor), bias.value()));
+                  __fmaf_rn(total, __fmul_rn(scale.value(), g.decoding_factor), bias.value()));
   }
 }
 

@@ -6,10 +6,11 @@ import torch
 from torch.nn import functional
 
 import pytk
-from pytk._bench import peers, timer
+from pytk._bench import peers
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
 from pytk._bench.dense import E4M3, Entrant, called, dense_contest, random_matrices
 from pytk._ops.plain import GROUP, spread
+from pytk._timing import timer
 
 
 def block_scaled(shape: Shape, with_floor: bool = False) -> Contest:

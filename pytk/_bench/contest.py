@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytk._bench import timer
+from pytk._timing import timer
 
 Shape = tuple[int, ...]
 OURS, FLOOR = "pytk", "read"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import pytk
-from pytk._bench import timer
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
+from pytk._timing import timer
 
 E4M3 = torch.float8_e4m3fn
 # Takes x, w and out, makes any views it needs, and returns the call to time.

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 import pytk
-from pytk._bench import peers, timer
+from pytk._bench import peers
 from pytk._bench.contest import OURS, Contest, Shape, relative_error
 from pytk._bench.dense import ALLOWED_ERROR, E4M3, random_matrices, sample_rows
 from pytk._ops.plain import GROUP
+from pytk._timing import timer
 
 # Takes one input set's x and w, prepares whatever it likes, and returns the call to time.
 Entrant = Callable[[torch.Tensor, torch.Tensor], Callable[[], torch.Tensor]]

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 
 import pytk
-from pytk._bench import peers, timer
+from pytk._bench import peers
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
 from pytk._bench.dense import ALLOWED_ERROR, random_matrices, sample_rows
 from pytk._ops.nvfp4.plain import decode
+from pytk._timing import timer
 
 Calls = list[Callable[[], torch.Tensor]]
 

@@ -9,6 +9,7 @@ import torch
 import pytk
 from pytk._bench.contest import Suite, run_row
 from pytk._bench.report import Results, table, write_json, write_plot
+from pytk._timing import winners
 
 
 def run_suites(suites: list[Suite], folder: Path, rounds: int) -> None:
@@ -21,6 +22,7 @@ def run_suites(suites: list[Suite], folder: Path, rounds: int) -> None:
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     print("A ratio is the fastest peer's time over pytk's.\n", flush=True)
     torch.manual_seed(0)
+    winners.ignore()
     results: Results = []
     done, total = 0, sum(len(suite.shapes) for suite in suites)
     for suite in suites:
@@ -30,6 +32,7 @@ def run_suites(suites: list[Suite], folder: Path, rounds: int) -> None:
             progress = f"[{done}/{total}] {suite.name} {shape}"
             print(progress, end="\x1b[K\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
             rows.append(run_row(suite, shape, rounds))
+            torch.cuda.empty_cache()  # a finished graph's memory serves nothing else until this
         results.append((suite, rows))
         if sys.stderr.isatty():
             print(end="\x1b[K", file=sys.stderr, flush=True)

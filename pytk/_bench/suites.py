@@ -1,15 +1,16 @@
 """The suites. Shapes are (M, N, K) unless a suite says otherwise."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from pytk._bench.block import block_scaled, quantizer
-from pytk._bench.contest import Suite
+from pytk._bench.contest import Contest, Shape, Suite
 from pytk._bench.dense import fp8, half, int8
 from pytk._bench.grouped import grouped
 from pytk._bench.llama import llama_block
-from pytk._bench.models import WIDE
+from pytk._bench.models import WIDE, unseen_shapes
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
 
@@ -45,7 +46,7 @@ SWEEP = [
     for m in sorted({1, 4, 8192} | {m for p in range(4, 13) for m in (2**p, 2**p + 1, 3 * 2 ** (p - 1))})
 ]
 
-SUITES = [
+_FIXED = [
     Suite("large-fast", "FP8, tensor scales, fast accumulation", LARGE, partial(fp8, fast_accum=True)),
     Suite("large-default", "FP8, tensor scales, promoted", LARGE, fp8),
     Suite("large-row", "FP8, row scales, promoted", LARGE, partial(fp8, row_scales=True)),
@@ -134,15 +135,32 @@ SUITES = [
 ]
 
 
-def select(names: list[str]) -> list[Suite]:
+def _unseen(seed: int) -> list[Suite]:
+    cases: dict[str, tuple[str, Callable[[Shape], Contest]]] = {
+        "fp8": ("FP8 with tensor scales", fp8),
+        "bf16": ("bf16", partial(half, dtype=torch.bfloat16)),
+        "block": ("FP8 with block scales", block_scaled),
+        "nvfp4": (
+            "bf16 x and prepacked NVFP4 w",
+            partial(weights_only, against_humming=True, against_bf16=True),
+        ),
+    }
+    return [
+        Suite(f"unseen-{name}", f"shapes from seed {seed}, {title}", unseen_shapes(seed), contest)
+        for name, (title, contest) in cases.items()
+    ]
+
+
+def select(names: list[str], seed: int = 0) -> list[Suite]:
     """A name is a suite's own, or the part before its hyphen. No names means all."""
+    suites = [*_unseen(seed), *_FIXED]
 
     def matches(suite: Suite, name: str) -> bool:
         return name in (suite.name, suite.name.split("-")[0])
 
     for name in names:
-        if not any(matches(suite, name) for suite in SUITES):
+        if not any(matches(suite, name) for suite in suites):
             raise ValueError(
-                f"there is no suite {name!r}; choose from {', '.join(suite.name for suite in SUITES)}"
+                f"there is no suite {name!r}; choose from {', '.join(suite.name for suite in suites)}"
             )
-    return [suite for suite in SUITES if not names or any(matches(suite, name) for name in names)]
+    return [suite for suite in suites if not names or any(matches(suite, name) for name in names)]

@@ -31,7 +31,6 @@ T128x160 = Shape(128, 160, stages=5)
 T128x128 = Shape(128, 128, stages=6)
 T128x96 = Shape(128, 96, stages=7, slots=1)
 T128x80 = Shape(128, 80, stages=7)
-T192x192 = Shape(192, 192, stages=4, slots=1)
 T192x176 = Shape(192, 176, stages=4, slots=1)
 T192x128 = Shape(192, 128, stages=5, slots=1)
 
@@ -44,36 +43,40 @@ T64x32_TWICE = Shape(64, 32, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 
 _swapped = partial(Shape, swapped=True)
 S224x128 = _swapped(224, 128, stages=4)
-S152x192 = _swapped(152, 192, stages=4)
 S32x64_TWICE = _swapped(32, 64, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 S16x64 = _swapped(16, 64, stages=5, slabs=4, slots=1)
 S16x64_TWICE = _swapped(16, 64, stages=5, slabs=2, slots=1, blocks_per_sm=2)
-# M is a count of tokens and may be anything, so heights come in steps of 24.
+# M is a count of tokens and may be anything. Stream-K fills the last wave, so the heights need only cover M
+# with little to spare. Of those in steps of 8, these are the ones that the others could not stand in for.
 _ANY_M = [
     S224x128,
     _swapped(200, 128, stages=5, slots=1),
     _swapped(176, 128, stages=5),
     _swapped(152, 128, stages=5),
+    _swapped(136, 128, stages=5),
+    _swapped(120, 128, stages=6),
     _swapped(104, 128, stages=6),
-    _swapped(56, 128, stages=8),
+    _swapped(104, 192, stages=5, slots=1),
     _swapped(104, 64, stages=5, slabs=2, slots=1),
     _swapped(80, 64, stages=5, slabs=2),
 ]
 
-_SMALL = [T128x64, T64x96, T64x64, T64x64_TWICE, T64x32_TWICE, S32x64_TWICE, S16x64, S16x64_TWICE]
+_SMALL = [T128x64, T64x96, T64x64_TWICE, T64x32_TWICE, S32x64_TWICE, S16x64, S16x64_TWICE]
 _COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, *_SMALL]
-_FLOATS = [*_COMMON, T128x240, T128x208, T128x192, T128x160, T128x80, *_ANY_M]
+_FLOATS = [*_COMMON, T128x208, T128x160, T128x80, *_ANY_M]
 # Three warpgroups have few registers to spare, for promoting, for scaling or for converting integer sums.
-_DIRECT = [*_FLOATS, T192x176, S152x192, T64x128]
-_PROMOTED = [*_FLOATS, T192x128]
-_INT8 = [*_COMMON, S224x128]
-_HALF = [*_DIRECT, T192x192]
+_HALF = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
+_HALF += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
+_FAST = [*_HALF, T192x176]
+_PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
+_PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
+_INT8 = [*_COMMON, T64x64, S224x128]
 # The ring of scales takes some shared memory and some registers.
 _WIDEST_SCALED = replace(T128x256, scalars_only=True)
-_SCALED_WIDE = [_WIDEST_SCALED, T128x224, replace(T128x128, slots=1), T128x64]
-_SCALED = [*_SCALED_WIDE, T128x160, _swapped(96, 128, stages=6), T64x64_TWICE]
-_SCALED += [S32x64_TWICE, S16x64, replace(S16x64_TWICE, stages=4)]
-_SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x160, T128x96]
+_SCALED_WIDE = [_WIDEST_SCALED, replace(T128x128, slots=1), T128x64]
+_SCALED = [*_SCALED_WIDE, T128x224, T128x160, _swapped(96, 128, stages=6), T64x64_TWICE]
+_SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
+_SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
 _SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
@@ -85,8 +88,6 @@ _nvfp4 = partial(Shape, swapped=True, slots=1)
 _NVFP4_WEIGHTS = [
     _nvfp4(176, 192, stages=5, slots=2),
     _nvfp4(152, 192, stages=6, slots=2),
-    _nvfp4(128, 192, stages=7, slots=2),
-    _nvfp4(104, 192, stages=7, slots=2),
     _nvfp4(80, 192, stages=5, slabs=2),
     _nvfp4(64, 192, stages=6, slabs=2),
     _nvfp4(48, 192, stages=7, slabs=2),
@@ -96,23 +97,23 @@ _NVFP4_WEIGHTS = [
     _nvfp4(224, 128, stages=5, slots=2),
     _nvfp4(200, 128, stages=6, slots=2),
     _nvfp4(176, 128, stages=6, slots=2),
-    _nvfp4(152, 128, stages=7, slots=2),
     _nvfp4(128, 128, stages=4, slabs=2, slots=2),
     _nvfp4(104, 128, stages=5, slabs=2),
     _nvfp4(80, 128, stages=6, slabs=2),
     _nvfp4(160, 64, stages=4, slabs=2, slots=2),
     _nvfp4(104, 64, stages=6, slabs=2),
-    _nvfp4(80, 64, stages=8, slabs=2),
     _nvfp4(64, 128, stages=4, slabs=4),
     _nvfp4(48, 128, stages=4, slabs=4),
     _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
     _nvfp4(16, 128, stages=3, slabs=4, blocks_per_sm=2),
     _nvfp4(16, 64, stages=5, slabs=4, blocks_per_sm=2),
 ]
-_NVFP4_PAIRS = [
-    _nvfp4(128, 128, stages=4, slabs=2),
-    _nvfp4(64, 128, stages=6, slabs=2),
-    _nvfp4(32, 128, stages=5, slabs=4),
+# For a few rows of an x that was itself NVFP4, and so could be decoded in the order that suits w.
+_NVFP4_BY_WORDS = [
+    _nvfp4(128, 128, stages=4, slabs=2, slots=2),
+    _nvfp4(128, 64, stages=5, slabs=2, slots=2),
+    _nvfp4(64, 128, stages=4, slabs=4),
+    _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
 ]
 
 
@@ -123,20 +124,12 @@ _MAINLOOPS = {
     "scaled_by_copy": "TmaScaledMainloop",
     "decoded": "RegisterMainloop",
 }
-_PLAIN_LOADERS = "TmaXLoader<tile>, TmaWLoader<tile>"
-# For x's and w's types as a kernel's name gives them: the type that wgmma gets, and the two loaders.
-_DECODED = {
-    **{(half, "nvfp4"): (half, "TmaXLoader<tile>, nvfp4::WLoader<tile>") for half in ("fp16", "bf16")},
-    ("nvfp4", "nvfp4"): (
-        "fp16",
-        "nvfp4::XLoader<tile, KOrder::by_words>, nvfp4::WLoader<tile, KOrder::by_words>",
-    ),
-    ("nvfp4", "prepacked"): (
-        "fp16",
-        "nvfp4::XLoader<tile>, nvfp4::WLoader<tile, KOrder::natural, nvfp4::only_prepacked>",
-    ),
+# For each w that is not plain, the two loaders. It is decoded to x's type.
+_LOADERS = {
+    "nvfp4": "TmaXLoader<tile>, nvfp4::WLoader<tile>",
+    "nvfp4words": "TmaXLoader<tile, KOrder::by_words>, nvfp4::WLoader<tile, KOrder::by_words>",
 }
-_GEMM_HEADERS = ("formats/nvfp4/w_loader.cuh", "formats/nvfp4/x_loader.cuh", "gemm/parts.cuh", "unit.cuh")
+_GEMM_HEADERS = ("formats/nvfp4/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
 _ONE_TMA_BOX = 256  # a taller tile needs its cluster to load x, and so cannot split K
 
 
@@ -160,8 +153,8 @@ class GemmKernel:
 
     def source(self, wrapper: str) -> str:
         shape = self.shape
-        decoded, loaders = _DECODED.get((self.x_type, self.w_type), (None, _PLAIN_LOADERS))
-        types = f"DType::{decoded or self.x_type}, DType::{decoded or self.w_type}"
+        loaders = _LOADERS.get(self.w_type, "TmaXLoader<tile>, TmaWLoader<tile>")
+        types = f"DType::{self.x_type}, DType::{self.x_type if self.w_type in _LOADERS else self.w_type}"
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.stages}, {shape.slabs}, {shape.swapped}".lower()
         order = "transposed" if self.w_transposed else "k_major"
         scheduler = "DenseOrGroupedScheduler<tile>"
@@ -171,7 +164,8 @@ class GemmKernel:
 namespace {self.name} {{
 using tile = Tile<TileShape{{{types}, {sizes}, WOrder::{order}, {shape.blocks_per_sm}}}>;
 using epilogue = Epilogue<tile, {scale}<tile>, Store<tile, {shape.slots}>>;
-struct gemm : gemm_template<tile, {scheduler}, {loaders}, {_MAINLOOPS[self.mainloop]}<tile>, epilogue> {{}};
+using scheduler = StreamK<{scheduler}>;
+struct gemm : gemm_template<tile, scheduler, {loaders}, {_MAINLOOPS[self.mainloop]}<tile>, epilogue> {{}};
 const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 }}
 """
@@ -180,7 +174,7 @@ const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 def dense_shapes(x_type: str, promoted: bool, w_transposed: bool) -> list[Shape]:
     if w_transposed:
         return _TRANSPOSED
-    return _PROMOTED if promoted else _INT8 if x_type == "int8" else _DIRECT
+    return _PROMOTED if promoted else {"int8": _INT8, "fp16": _HALF, "bf16": _HALF}.get(x_type, _FAST)
 
 
 def _gemm_sources() -> dict[str, list[GemmKernel]]:
@@ -190,7 +184,7 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
         return [GemmKernel(x, w, mainloop, shape, transposed) for shape in shapes]
 
     files = {
-        "e4m3_direct": kernels("e4m3", "e4m3", "direct", _DIRECT),
+        "e4m3_direct": kernels("e4m3", "e4m3", "direct", _FAST),
         "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", _PROMOTED),
         "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", _SCALED),
         "e4m3_scaled_by_copy": kernels("e4m3", "e4m3", "scaled_by_copy", _SCALED_BY_COPY),
@@ -198,10 +192,8 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
     }
     for half in ("fp16", "bf16"):
         files[half] = kernels(half, half, "direct", _HALF) + kernels(half, half, "direct", _TRANSPOSED, True)
-    files["nvfp4"] = kernels("nvfp4", "nvfp4", "decoded", _NVFP4_PAIRS)
-    files["nvfp4"] += kernels("nvfp4", "prepacked", "decoded", _NVFP4_PAIRS[::2])
-    for half in ("fp16", "bf16"):
-        files["nvfp4"] += kernels(half, "nvfp4", "decoded", _NVFP4_WEIGHTS)
+        files[f"{half}_nvfp4"] = kernels(half, "nvfp4", "decoded", _NVFP4_WEIGHTS)
+    files["fp16_nvfp4"] += kernels("fp16", "nvfp4words", "decoded", _NVFP4_BY_WORDS)
     for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
         files[f"{x}_{w}"] = (
             kernels(x, w, "direct", _FEW)
@@ -225,8 +217,12 @@ def _rowwise_source() -> str:
         if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
     added += [(f"transpose<{size}>", f"transpose_{8 * size}_bit", "256") for size in (1, 2)]
+    added += [
+        (f"nvfp4::decode_rows<DType::fp16, {by_words}>", f"decode_nvfp4{mark}", "nvfp4::decode_threads")
+        for by_words, mark in (("false", ""), ("true", "_by_words"))
+    ]
     return _unit_source(
-        ("formats/nvfp4/quantize.cuh", "rowwise/transpose.cuh"),
+        ("formats/nvfp4/decode.cuh", "formats/nvfp4/quantize.cuh", "rowwise/transpose.cuh"),
         [f'add_kernel<{function}>("{name}", {threads})' for function, name, threads in added],
     )
 

@@ -88,7 +88,7 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
         "cxx": shlex.split(os.environ.get("CXX") or "g++"),
         # A call crosses a dozen small files, so link-time inlining shortens it.
         "cxx_flags": [
-            *("-std=c++20", "-O2", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"),
+            *("-std=c++20", "-O3", "-flto=auto", "-fno-plt", "-Wall", "-fPIC", "-fvisibility=hidden"),
             "-I../kernels",
             *(f"-isystem{folder}" for folder in system_includes),
         ],

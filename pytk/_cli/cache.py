@@ -1,4 +1,4 @@
-"""Show or clear the cache of compiled templates and plans."""
+"""Show or clear the cache of compiled templates and plans, and of tuned calls."""
 
 import argparse
 import time
@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "path":
         print(folder)
     elif arguments.action == "clear":
-        print(f"removed {cache.clear()} units from {folder}")
+        print(f"removed {cache.clear()} entries from {folder}")
     else:
         built = sorted(
             (path.stat().st_mtime, path.stat().st_size, name) for path, name in cache.entries().items()
@@ -23,5 +23,5 @@ def run(arguments: argparse.Namespace) -> int:
         for when, size, name in built:
             print(f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(when))}  {size / 1e6:6.2f} MB  {name}")
         total = sum(size for _, size, _ in built) / 1e6
-        print(f"{len(built)} units, {total:.1f} MB, in {folder} ({cache.VARIABLE} moves it)")
+        print(f"{len(built)} entries, {total:.1f} MB, in {folder} ({cache.VARIABLE} moves it)")
     return 0

@@ -8,10 +8,11 @@ import torch
 
 import pytk
 import pytk._C as _C
-from pytk._bench import dense, timer
+from pytk._bench import dense
 from pytk._bench.contest import OURS, relative_error
 from pytk._build.thunderkittens import COMMIT
 from pytk._cli.common import why_no_hopper
+from pytk._timing import timer
 
 # Promoted sums are good to 1.3e-4 on normal data.
 _ALLOWED_ERROR = 3e-4

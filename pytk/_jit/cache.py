@@ -1,4 +1,4 @@
-"""Compiled units on disk.
+"""Compiled units on disk, and the folder that also holds what pytk.tune chose.
 
 An entry is a zip file named for its source's key and its headers' contents. It appears by one rename, and its
 checksums are tested on each use, so a half-written or damaged one is simply built again.
@@ -22,6 +22,7 @@ from pytk._jit.source import Source, digest, file_digest
 
 VARIABLE = "PYTK_CACHE_DIR"
 _LAYOUT = "units-v1"
+TUNED_SUFFIX = ".tuned"
 _MANIFEST = "manifest.json"
 _DAMAGED = (
     OSError,
@@ -50,6 +51,18 @@ def cache_folder() -> Path:
             folder = Path(tempfile.gettempdir(), f"pytk-{os.getuid()}-{_LAYOUT}")
     if os.path.lexists(folder):
         _check_private(folder)
+    return folder
+
+
+def writable_folder() -> Path:
+    folder = cache_folder()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError("it is read-only")
+    except OSError as error:
+        raise BuildError(f"cannot write to {folder}: {error}. {VARIABLE} moves the cache") from error
+    _check_private(folder)
     return folder
 
 
@@ -112,9 +125,7 @@ def cached_unit(source: Source) -> Compiled:
     if entry := _find(cache, source):
         return entry
     try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _check_private(cache)
-        with _lock(cache, source.key):
+        with _lock(writable_folder(), source.key):
             return _find(cache, source) or _publish(cache, source, compile_unit(source))
     except OSError as error:
         raise BuildError(
@@ -127,16 +138,20 @@ def _lock(cache: Path, key: str) -> FileLock:
     return FileLock(cache / f"{key}.lock", mode=0o600)
 
 
+def _name_of(path: Path) -> str:
+    try:
+        if path.suffix == TUNED_SUFFIX:
+            return json.loads(path.read_bytes())["name"]
+        with zipfile.ZipFile(path) as archive:
+            return _manifest(archive)["name"]
+    except _DAMAGED:
+        return "(damaged)"
+
+
 def entries() -> dict[Path, str]:
-    """Each entry's file and its kernel's name."""
-    names = {}
-    for path in cache_folder().glob("*.zip"):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                names[path] = _manifest(archive)["name"]
-        except _DAMAGED:
-            names[path] = "(damaged)"
-    return names
+    """Each entry's file, and the name of its kernel or of its tuned call."""
+    folder = cache_folder()
+    return {path: _name_of(path) for suffix in (".zip", TUNED_SUFFIX) for path in folder.glob(f"*{suffix}")}
 
 
 def clear() -> int:

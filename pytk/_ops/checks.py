@@ -23,7 +23,8 @@ def check_tensor(name: str, tensor: object, allowed: tuple[torch.dtype, ...]) ->
         raise TypeError(f"{name} must be a torch.Tensor; got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor; got layout {tensor.layout}")
-    check_type(f"{name}'s dtype", tensor.dtype, allowed)
+    if tensor.dtype not in allowed:
+        check_type(f"{name}'s dtype", tensor.dtype, allowed)
 
 
 def check_device(name: str, tensor: torch.Tensor, owner_name: str, owner: torch.Tensor) -> None:
@@ -34,10 +35,11 @@ def check_device(name: str, tensor: torch.Tensor, owner_name: str, owner: torch.
 def scale_as_tensor(name: str, scale: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:
     if isinstance(scale, (int, float, Real)) and not isinstance(scale, bool):
         # Beyond these bounds, float32 rounds a number to zero or to infinity.
-        if scale != 0 and (abs(scale) <= 2.0**-150 or 2.0**128 - 2.0**103 <= abs(scale) < math.inf):
+        size = abs(scale if isinstance(scale, int) else float(scale))
+        if size != 0 and (size <= 2.0**-150 or 2.0**128 - 2.0**103 <= size < math.inf):
             raise ValueError(f"{name} is {scale!r}, which is outside float32's range")
         largest = torch.finfo(torch.float32).max
-        number = math.copysign(largest, scale) if largest < abs(scale) < math.inf else float(scale)
+        number = math.copysign(largest, scale) if largest < size < math.inf else float(scale)
         scale = torch.full((), number, dtype=torch.float32, device=data.device)
     check_tensor(name, scale, WIDE_TYPES)
     assert isinstance(scale, torch.Tensor)

@@ -1,7 +1,7 @@
 """pytk.explain: what a call would do, without doing it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytk._C as _C
@@ -22,12 +22,18 @@ class Explanation:
     grid: int | None = None
     threads: int | None = None
     shared_memory: int | None = None  # bytes for each block
-    rest: "Explanation | None" = None  # a tail launch, which takes what would be a short last wave
+    rest: "Explanation | None" = None  # always None: no call has a second GEMM launch
+    stream_k: bool = False  # whether the blocks share the K of the last wave's tiles
+    workspace: int = 0  # bytes that the call takes from torch's allocator while it runs
+    tuned: bool = False  # whether pytk.tune chose the kernel
 
     def __str__(self) -> str:
         rows = {"path": self.path}
         if self.kernel:
-            rows |= {"kernel": self.kernel, "grid": f"{self.grid} blocks of {self.threads} threads"}
+            rows |= {
+                "kernel": self.kernel + ", chosen by pytk.tune" * self.tuned,
+                "grid": f"{self.grid} blocks of {self.threads} threads" + ", with stream-K" * self.stream_k,
+            }
         if self.tile and self.cluster:
             rows |= {
                 "tile": "{} x {} x {} (M, N, K), ".format(*self.tile) + f"{self.stages} stages",
@@ -35,27 +41,14 @@ class Explanation:
             }
         if self.shared_memory:
             rows["shared memory"] = f"{self.shared_memory} bytes"
-        if self.rest:
-            rows["then"] = f"{self.rest.path}: {self.rest.kernel}, {self.rest.grid} blocks"
+        if self.kernel:
+            rows["workspace"] = f"{self.workspace} bytes" if self.workspace else "none"
         rows["copies"] = "; ".join(f"{name} is copied: {why}" for name, why in self.copies.items()) or "none"
         return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
 
 
-def _describe(config: "_C._Config", path: str) -> Explanation:
-    return Explanation(
-        path=path,
-        kernel=config.kernel,
-        tile=config.tile,
-        cluster=config.cluster,
-        stages=config.stages,
-        grid=config.blocks,
-        threads=config.threads,
-        shared_memory=config.shared_bytes or None,
-    )
-
-
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Checks `fn(*args, **kwargs)` and returns the kernel, tile, grid, shared memory and copies it would use.
+    """Checks `fn(*args, **kwargs)` and returns the kernel, tile, grid, memory and copies that it would use.
 
     Nothing is launched or written. Tensors on the meta device are planned for an H100.
     """
@@ -65,10 +58,18 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         return Explanation("no kernel: the product is empty")
     if not (checked.on_hopper or x.is_meta):
         return Explanation(f"plain torch on {x.device}, which is not a Hopper GPU")
-    launches = checked.choice()
-    row, col = launches.tail_origin
-    return replace(
-        _describe(launches.first, f"Hopper kernel on {'an H100 (modelled)' if x.is_meta else x.device}"),
+    config = checked.choice()
+    return Explanation(
+        path=f"Hopper kernel on {'an H100 (modelled)' if x.is_meta else x.device}",
         copies={copy.name: copy.reason for copy in checked.copies()},
-        rest=launches.tail and _describe(launches.tail, f"rows from {row}" if row else f"columns from {col}"),
+        kernel=config.kernel,
+        tile=config.tile,
+        cluster=config.cluster,
+        stages=config.stages,
+        grid=config.blocks,
+        threads=config.threads,
+        shared_memory=config.shared_bytes or None,
+        stream_k=config.streams_k,
+        workspace=config.workspace_bytes,
+        tuned=config.is_tuned,
     )

@@ -13,7 +13,7 @@ from pytk._ops.repack import ROW_ALIGNMENT, with_aligned_rows
 DECODERS: dict[str, Callable[[Call, _C._CheckedGemm], Call]] = {}
 
 
-def _repacked(call: Call) -> Call:
+def repacked(call: Call) -> Call:
     """Replaces each tensor that the kernels cannot address. A new `out` is the caller's to copy back."""
     copies = {}
     for copy in _C._CheckedGemm(call).copies():
@@ -49,7 +49,7 @@ def run_gemm(call: Call) -> torch.Tensor:
         warn_if_accelerator(out.device)
         plain_gemm(call, checked)
     else:
-        result = _C._launch_gemm(_repacked(call if x.shape[-1] else _with_a_k_of_zeros(call)))
+        result = _C._launch_gemm(repacked(call if x.shape[-1] else _with_a_k_of_zeros(call)))
         assert result is not None
         if result is not out:
             out.copy_(result)

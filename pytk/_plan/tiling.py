@@ -6,6 +6,7 @@ from pytk._build.catalog import Shape, dense_shapes
 
 _SLAB_BYTES, _SLOT_BYTES, _SHARED_BYTES = 128, 2048, 227 * 1024
 _WGMMA_SHAPES = "wgmma needs one side of 64, 128 or 192, and the other a multiple of 16 up to 256"
+_WGMMA_SHAPES += " (or, for M with float inputs, of 8 from 16)"
 _STAGES = range(2, 17)
 # For sums, by the number of consumer warpgroups.
 _REGISTERS = {1: 192, 2: 192, 3: 96}
@@ -37,7 +38,8 @@ def _shared_bytes(shape: Shape) -> int:
 
 def _fault(shape: Shape, needs: Needs) -> str | None:
     rows, cols = _rows_and_cols(shape)
-    if rows not in (64, 128, 192) or cols % (8 if shape.swapped else 16) or cols > 256:
+    step = 8 if shape.swapped and needs.x_type != "int8" else 16
+    if rows not in (64, 128, 192) or cols % step or not 16 <= cols <= 256:
         return _WGMMA_SHAPES
     if needs.gated and not shape.swapped and cols % 32:
         return "a gated tile's N must be a multiple of 32"
@@ -64,8 +66,11 @@ def _fitted(shape: Shape, stages: int | None, needs: Needs) -> Shape:
 def for_planner(needs: Needs, stages: int | None) -> list[Shape]:
     """The tiles of the built-in kernels for these types, among which the planner chooses at each call."""
     shapes = dense_shapes(needs.x_type, needs.promoted, needs.w_transposed)
-    # Swapped tiles store gated outputs one by one, which only suits a few rows.
-    shapes = [shape for shape in shapes if not (needs.gated and shape.swapped and shape.tile_m > 96)]
+    # Swapped tiles store gated outputs one by one, which only suits a few rows that no other tile fits.
+    if needs.gated:
+        shapes = [
+            shape for shape in shapes if not shape.swapped or (shape.tile_m <= 96 and shape.tile_m != 64)
+        ]
     fitted = [_fitted(shape, stages, needs) for shape in shapes] if stages else shapes
     if usable := [
         shape for shape in dict.fromkeys(fitted) if not (stages or needs.gated) or not _fault(shape, needs)
@@ -87,8 +92,6 @@ def for_tile(needs: Needs, tile_m: int, tile_n: int, tile_k: int | None, stages:
     ]
     if built_in and stages in (None, built_in[0].stages):
         return built_in[0]
-    if tile_m % 16 or tile_n % 16:
-        raise ValueError(_WGMMA_SHAPES)
     upright = Shape(tile_m, tile_n, stages=8, slabs=(tile_k or slab_k) // slab_k)
     options = [_fitted(shape, stages, needs) for shape in (upright, replace(upright, swapped=True))]
     faults = [_fault(option, needs) for option in options]

@@ -58,7 +58,8 @@ class QuantizedLayer(torch.nn.Module):
         if input.dim() == 0 or input.shape[-1] != k:
             raise ValueError(f"input must be [..., {k}]; got shape {list(input.shape)}")
         check_device("input", input, "the weight", weight)
-        if not input.is_meta and torch.is_autocast_enabled(device := input.device.type):
+        device = "cuda" if input.is_cuda else input.device.type  # which is slow to ask
+        if device != "meta" and torch.is_autocast_enabled(device):
             input = input.to(torch.get_autocast_dtype(device))
         leading = input.shape[:-1]
         rows = input if len(leading) == 1 else input.reshape(leading.numel(), k)

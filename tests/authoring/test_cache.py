@@ -168,6 +168,6 @@ def test_a_missing_nvcc_names_the_extra(project, monkeypatch):
 def test_the_command_lists_and_clears(project, capsys):
     project.entry()
     (project.root / "cache/mine.txt").write_text("kept")
-    for action, expected in ("list", "MB  unit\n1 units"), ("clear", "removed 1"), ("list", "0 units"):
+    for action, expected in ("list", "MB  unit\n1 entries"), ("clear", "removed 1"), ("list", "0 entries"):
         assert main(["cache", action]) == 0 and expected in capsys.readouterr().out
     assert (project.root / "cache/mine.txt").exists()

@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from every_kernel import configs, describe, run_forced
+from every_kernel import configs, run_forced
 from inputs import E4M3, ROOT, Guarded, make_scale, powers_of_two, side_by_side, ternary
 from nvfp4_oracle import Operand
 
@@ -41,9 +41,7 @@ def check_every_config(call, exact, written=None):
             for config in configs(limited):
                 guarded = Guarded(*exact.shape, device="cuda", dtype=dtype)
                 found = oracle.values(run_forced(limited | {"out": guarded.out}, config))
-                np.testing.assert_allclose(
-                    found[:written], exact[:written], rtol, 1e-6, err_msg=str(describe(config))
-                )
+                np.testing.assert_allclose(found[:written], exact[:written], rtol, 1e-6, err_msg=config.name)
                 assert written is None or np.isnan(found[written:]).all()
                 guarded.assert_untouched_outside()
                 tiles.add(config.tile[:2])
@@ -151,7 +149,6 @@ def test_a_units_call_never_takes_a_path_that_would_leave_its_steps_out():
 
 HEAD = """
 #include <pytk/formats/nvfp4/w_loader.cuh>
-#include <pytk/formats/nvfp4/x_loader.cuh>
 #include <pytk/gemm/parts.cuh>
 using namespace pytk;
 struct Same { __device__ float operator()(float x, float = 0) const { return x; } };
@@ -171,7 +168,7 @@ MEANINGLESS = {
     "Epilogue<plain, Scale<plain>, Scale<plain>, Store<plain, 1>>": "two steps have the same parameters",
     "gemm<swapped, TmaXLoader<swapped>, nvfp4::WLoader<swapped>>": "must take operand a from where",
     "gemm<plain, TmaXLoader<plain>, nvfp4::WLoader<plain>, RegisterMainloop<plain>>": "needs a swapped tile",
-    "gemm<swapped, nvfp4::XLoader<swapped, KOrder::by_words>>": "K in the same order",
+    "gemm<swapped, TmaXLoader<swapped, KOrder::by_words>>": "K in the same order",
     "SplitK<DenseScheduler<half_tile<320, true>>>": "cannot split K",
     "gemm<plain, TmaWLoader<plain>>": "constraint",
 }

@@ -88,6 +88,14 @@ def test_every_accepted_plan_builds_and_is_exact(seed, device):
 
 
 @needs_nvcc
+@pytest.mark.parametrize("tile", [(152, 128), (104, 128), (56, 128), (152, 192), (200, 128), (192, 192)])
+def test_a_tile_need_not_be_a_built_in_one(tile):
+    plan = pytk.GemmPlan(torch.bfloat16, tile=tile)
+    assert f"Tiling{{.m = {tile[0]}, .n = {tile[1]}," in plan.source
+    if tile[1] != 192:
+        assert f".m = {tile[0]}," in pytk.GemmPlan(E4M3, tile=tile).source
+
+
 @pytest.mark.parametrize("tile", [(64, 176), (128, 112)], ids=["slot", "stage"])
 def test_a_tiling_that_fills_shared_memory_gives_up_a_slot_or_a_stage(tile, device):
     plan = pytk.GemmPlan(E4M3, d_dtype=FP32, tile=tile, stages=7)

@@ -5,6 +5,7 @@ import torch
 from inputs import E4M3
 from nvfp4_oracle import TABLE, Operand, blocked
 
+import pytk._ops.run
 from examples import gpu_mode_nvfp4_gemm, gpu_mode_nvfp4_gemv
 
 # M, N, K
@@ -26,26 +27,24 @@ def task_operand(batches, rows, k, device, **drawn):
     return packed, scale.view(E4M3).permute(1, 2, 0), atoms.permute(3, 4, 1, 5, 2, 0), values
 
 
-def check(example, batches, m, n, b_rows, k, device, **drawn):
+def check(monkeypatch, example, batches, m, n, b_rows, k, device, **drawn):
     a, b = (task_operand(batches, rows, k, device, **drawn) for rows in (m, b_rows))
     c = torch.randn(batches, m, n, device=device).half().permute(1, 2, 0)
     data = (a[0], b[0], a[1], b[1], a[2], b[2], c)
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    monkeypatch.setattr(pytk._ops.run, "repacked", lambda call: pytest.fail("an operand was copied"))
     assert example.custom_kernel(data) is c
-    assert device == "cpu" or torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     torch.testing.assert_close(c, (a[3] @ b[3][:, :n].mT).permute(1, 2, 0).half(), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "batches"), [*((*shape, 1) for shape in GEMM_SHAPES), (128, 256, 512, 3)]
 )
-def test_gemm_task(device, m, n, k, batches):
+def test_gemm_task(monkeypatch, device, m, n, k, batches):
     if device == "cpu" and m * n * k > 1e9:
         pytest.skip("too slow for the plain-torch path")
-    check(gpu_mode_nvfp4_gemm, batches, m, n, n, k, device, scales=(0, 1, 2, 3))
+    check(monkeypatch, gpu_mode_nvfp4_gemm, batches, m, n, n, k, device, scales=(0, 1, 2, 3))
 
 
 @pytest.mark.parametrize(("m", "k", "batches"), [*GEMV_SHAPES, (128, 64, 3)])
-def test_gemv_task(device, m, k, batches):
-    check(gpu_mode_nvfp4_gemv, batches, m, 1, 128, k, device, scales=(0, 1, 2), bytes_below=4)
+def test_gemv_task(monkeypatch, device, m, k, batches):
+    check(monkeypatch, gpu_mode_nvfp4_gemv, batches, m, 1, 128, k, device, scales=(0, 1, 2), bytes_below=4)

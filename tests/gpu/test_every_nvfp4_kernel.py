@@ -14,7 +14,8 @@ pytestmark = pytest.mark.gpu
 
 # In the first, few blocks take many tiles each. The others have few enough tiles to split K.
 @pytest.mark.parametrize(
-    ("m", "n", "k", "max_sms"), [(403, 651, 1104, 6), (13, 139, 4176, None), (250, 270, 2240, None)]
+    ("m", "n", "k", "max_sms"),
+    [(403, 651, 1104, 6), (13, 139, 4176, None), (101, 400, 2320, 7), (250, 270, 2240, None)],
 )
 @pytest.mark.parametrize("layout", ["linear", "blocked", "prepacked"])
 @pytest.mark.parametrize("x_type", NVFP4_X_TYPES, ids=str)
@@ -28,12 +29,13 @@ def test_ragged_batches(x_type, layout, m, n, k, max_sms):
         )
 
 
-@pytest.mark.parametrize("x_type", NVFP4_X_TYPES[:2], ids=str)
+@pytest.mark.parametrize("x_type", NVFP4_X_TYPES, ids=str)
 @pytest.mark.parametrize(("batch", "m", "n", "k"), SKINNY)
 def test_the_skinny_kernels(x_type, batch, m, n, k):
     call, x, w = nvfp4_call(x_type, "prepacked", batch, m, n, k, "cuda")
     assert configs(call)[0].family == "skinny"
-    scale, bias = powers_of_two(n, 1, device="cuda", dtype=x_type), powers_of_two(n, device="cuda")
+    scale_type = torch.float32 if x_type == torch.uint8 else x_type
+    scale, bias = powers_of_two(n, 1, device="cuda", dtype=scale_type), powers_of_two(n, device="cuda")
     for out_type in torch.float32, torch.bfloat16, E4M3:
         guarded = Guarded(*batch, m, n, device="cuda", dtype=out_type, offset=1)
         _C._gemm(**call | {"global_scale": scale, "bias": bias, "out": guarded.out})
@@ -73,3 +75,13 @@ def test_graphs_see_new_values():
     graph.replay()
     oracle.assert_exact(many, x, w, w_scale=4.0)
     assert torch.equal(one, many[0])
+
+
+@pytest.mark.parametrize("layout", ["linear", "prepacked"])
+def test_a_packed_x_keeps_the_promise_of_batch_invariant(layout):
+    (x, x_scale, _), w = (pytk.quantize_nvfp4(torch.randn(rows, 2048, device="cuda")) for rows in (300, 1024))
+    given = {"w": pytk.pack_nvfp4(*w[:2])} if layout == "prepacked" else {"w": w[0], "w_scale": w[1]}
+    given |= {"batch_invariant": True, "out_dtype": torch.float32}
+    whole = pytk.nvfp4_gemm(x, x_scale=x_scale, **given)
+    for m in 1, 16, 128, 129:
+        assert torch.equal(pytk.nvfp4_gemm(x[:m], x_scale=x_scale[:m], **given), whole[:m])

@@ -22,8 +22,8 @@ DENSE = """
 """
 NVFP4 = """
         for k, (m, n, max_sms) in itertools.product((16, 656, 4176), [(403, 651, 8), (45, 139, None)]):
-            for x_type in torch.bfloat16, torch.uint8:
-                call, x, w = nvfp4_call(x_type, "linear", (), m, n, k, "cuda")
+            for layout in "linear", "prepacked":
+                call, x, w = nvfp4_call(torch.bfloat16, layout, (), m, n, k, "cuda")
                 check(call | {"max_sms": max_sms}, oracle.gemm(x, w)[0])
 """
 
@@ -43,8 +43,8 @@ CASES = {
     "nvfp4": (
         NVFP4,
         [
-            GemmKernel(x_type, "nvfp4", "decoded", Shape(*tile, stages=4, slabs=2, slots=1, swapped=True))
-            for x_type, tile in (("bf16", (32, 128)), ("bf16", (104, 128)), ("nvfp4", (64, 128)))
+            GemmKernel("bf16", "nvfp4", "decoded", Shape(*tile, stages=4, slabs=2, slots=1, swapped=True))
+            for tile in ((32, 128), (104, 128))
         ],
     ),
 }
@@ -75,7 +75,7 @@ def test_late_warps_change_nothing(case, tmp_path):
 
         def check(call, exact):
             check_every_config(call, exact, torch.float32)
-            ran.update(config.kernel for config in configs(call))
+            ran.update(config.kernel for config in configs(call) if config.streams_k)
         {calls}
         assert ran == { {kernel.name for kernel in kernels} }, ran
         """

@@ -14,6 +14,7 @@ FAULTS = [
     "gather_the_wrong_bias",
     "repeat_a_slabs_scales",
     "keep_old_w_scales",
+    "drop_a_partial_sum",
 ]
 
 

@@ -108,13 +108,15 @@ def test_each_call_sees_what_the_last_one_wrote(size, role):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
-def test_aligned_inputs_take_no_device_memory(m, n, k):
+def test_aligned_inputs_are_not_copied(m, n, k):
     x, w, out = normal(m, k, device="cuda"), normal(n, k, device="cuda"), torch.empty(m, n, device="cuda")
     scale = torch.ones(n, device="cuda", dtype=torch.bfloat16)
+    factors = {"x_scale": 2.0, "w_scale": scale, "bias": scale}
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.max_memory_allocated()
-    pytk.fp8_gemm(x, w, out, x_scale=2.0, w_scale=scale, bias=scale)
-    assert torch.cuda.max_memory_allocated() == before
+    before = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    pytk.fp8_gemm(x, w, out, **factors)
+    taken = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    assert taken == pytk.explain(pytk.fp8_gemm, x, w, out, **factors).workspace
 
 
 @pytest.mark.parametrize("long_side", ["x", "w"])

@@ -10,7 +10,7 @@ import pytest
 from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
-from pytk._build.catalog import GemmKernel, Shape, T128x64, T128x224
+from pytk._build.catalog import GemmKernel, T128x64, T128x96
 
 pytestmark = [
     pytest.mark.gpu,
@@ -20,7 +20,7 @@ every_tool = pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racechec
 
 # In these kernels a warp reads or writes shared memory together, and then one lane arrives on a semaphore.
 # racecheck credits only that lane's accesses. The last test shows that it objects to nothing else.
-ONE_LANE_ARRIVES = re.compile(r"gemm_(e\dm\d_e\dm\d_scaled|nvfp4_)")
+ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_scaled")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
@@ -86,6 +86,22 @@ def test_every_gemm_with_and_without_wild_offsets(tool, third):
 
 
 @every_tool
+def test_stream_k(tool):
+    assert_clean(
+        tool,
+        """
+        from every_kernel import streamed
+        for pairing in PAIRINGS[0], PAIRINGS[2], PAIRINGS[-1]:
+            x, w = pairing.operands(ternary, 197, 403, 4200, "cuda")
+            found = streamed(call := pairing.call(x, w, **pairing.scales(x, w), max_sms=11))
+            assert len(found) > 8
+            for config in found[:: len(found) // 4 if TOOL == "racecheck" else 1]:
+                run_forced(call, config)
+        """,
+    )
+
+
+@every_tool
 def test_exact_size_scales_and_the_quantisers(tool):
     assert_clean(
         tool,
@@ -111,6 +127,7 @@ def test_nvfp4(tool):
         for x_type in NVFP4_X_TYPES:
             for layout in "linear", "blocked", "prepacked":
                 run_configs(nvfp4_call(x_type, layout, (), 197, 267, 528, "cuda")[0])
+        run_configs(nvfp4_call(torch.uint8, "blocked", (), 37, 267, 528, "cuda")[0])
         for batch, m, n, _ in SKINNY:
             run_forced(nvfp4_call(torch.bfloat16, "prepacked", batch, m, n, 208, "cuda")[0], None)
         for k in 48, 2080:
@@ -163,17 +180,15 @@ def test_new_combinations_and_a_template_under_the_overlap_driver(tool):
 def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
     kernels = [
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
-        GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x224),
-        GemmKernel("nvfp4", "nvfp4", "decoded", Shape(64, 128, stages=6, slabs=2, slots=1, swapped=True)),
+        GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x96),
     ]
     code = f"""
         {code_that_loads(tmp_path, kernels, "every_lane_arrives" if every_lane else None)}
         x, w = PAIRINGS[2].operands(ternary, 197, 403, 2064, "cuda")
-        scaled = PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w))
-        for call in scaled, nvfp4_call(torch.uint8, "linear", (), 197, 267, 1040, "cuda")[0]:
-            for config in configs(call):
-                if config.cluster == (1, 1, 1):
-                    run_forced(call, config)
+        call = PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w))
+        for config in configs(call):
+            if config.cluster == (1, 1, 1):
+                run_forced(call, config)
         """
     reported = {re.search(r"gemm_\w+", access)[0] for access in assert_clean("racecheck", code)}
     assert reported == (set() if every_lane else {kernel.name for kernel in kernels})

@@ -51,6 +51,16 @@ def test_reports(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_unseen_suites_follow_the_seed():
+    first, again, other = ([suite.shapes for suite in select(["unseen"], seed)] for seed in (5, 5, 6))
+    assert first == again != other and [len(shapes) for shapes in first] == [48] * 4
+    rows, *widths = zip(
+        *(shape for seed in range(50) for shape in select(["unseen"], seed)[0].shapes), strict=True
+    )
+    assert min(rows) == 1 and 64 < sorted(rows)[len(rows) // 2] < 128 and 8000 < max(rows) <= 8192
+    assert {*widths[0], *widths[1]} == set(range(1024, 32769, 128))
+
+
 def test_a_contestant_that_writes_nothing_is_not_timed():
     out = torch.empty(4)
     contestants = {"honest": [lambda: out.fill_(1)], "idle": [lambda: out]}

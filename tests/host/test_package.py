@@ -23,6 +23,7 @@ LAYERS = [
     "nn",
     "_tensor",
     "_formats",
+    "_timing",
     "_plan",
     "_custom",
     "_jit",

@@ -13,10 +13,9 @@ from every_kernel import (
     SKINNY,
     check_every_config,
     configs,
-    describe,
     gemv_call,
     nvfp4_call,
-    with_tails,
+    streamed,
 )
 from inputs import E4M3
 
@@ -64,28 +63,48 @@ def test_every_config_covers_each_tile_and_each_k_step_once(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_tail_launch_follows_whole_waves_and_covers_the_output(seed):
+def test_stream_k_blocks_wait_only_for_earlier_ones_that_never_wait(seed):
     rng = random.Random(seed)
-    pairing, found = rng.choice(PAIRINGS), 0
-    for _ in range(100):
-        m, n = rng.randint(200, 5000), rng.randint(200, 5000)
-        for way in checked(pairing, m, n, 16384, batch_invariant=seed % 2 == 1).ways():
-            if not way.tail:
-                assert way.first.sizes == (m, n)
-                continue
-            (row, col), found = way.tail_origin, found + 1
-            assert 0 in (row, col) and (row + col) % (128 if pairing.variant == "block" else 16) == 0
-            assert (way.first.sizes, way.tail.sizes) == ((row or m, col or n), (m - row, n - col))
-            assert min(*way.first.sizes, *way.tail.sizes) > 0
-            assert way.tail.cluster[2] == 1 or seed % 2 == 0 or pairing.x_type == torch.int8
+    m, n, k = rng.randint(1, 1500), rng.randint(200, 3000), rng.randint(4000, 20000)
+    found = checked(rng.choice(PAIRINGS), m, n, k).configs(rng.choice([132, 114, 16]))
+    found = [config for config in found if config.streams_k]
     assert found
+    for config in found:
+        ranges = collections.defaultdict(list)
+        for block, *tile, k_begin, _ in config.tasks():
+            ranges[tuple(tile)].append((k_begin, block))
+        shared = [[block for _, block in sorted(taken)] for taken in ranges.values() if len(taken) > 1]
+        assert min(owner for owner, *_ in shared) > max(max(senders) for _, *senders in shared)
+        partials = sum(len(senders) for _, *senders in shared)
+        assert 1 < config.workspace_bytes / (partials * config.tile[0] * config.tile[1] * 4) <= 1.125
+        assert config.workspace_bytes < 22e6
 
 
-def test_explain_names_the_second_launch():
-    x, w = meta(132 * 128 + 8, 2048, dtype=torch.bfloat16), meta(2048, 256, dtype=torch.bfloat16).T
+@pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
+def test_batch_invariant_shares_no_floating_point_sum(pairing):
+    found = checked(pairing, 300, 1000, 16384, batch_invariant=True).configs()
+    is_shared = any(config.streams_k or config.cluster[2] > 1 for config in found)
+    assert is_shared == (pairing.x_type == torch.int8)
+
+
+def test_explain_states_the_workspace():
+    x, w = meta(132 * 128 + 8, 8192, dtype=torch.bfloat16), meta(8192, 256, dtype=torch.bfloat16).T
     plan = pytk.explain(pytk.gemm, x, w)
-    assert plan.rest.path.startswith("rows from") and plan.rest.kernel in str(plan)
-    assert pytk.explain(pytk.gemm, x, w, max_sms=132).rest is None
+    assert plan.stream_k and f"{plan.workspace} bytes" in str(plan) and plan.rest is None
+    assert pytk.explain(pytk.gemm, x, w, batch_invariant=True).workspace == 0
+    codes, scales = meta(128, 2048, dtype=torch.uint8), meta(128, 256)
+    both = pytk.explain(pytk.nvfp4_gemm, codes, codes, x_scale=scales, w_scale=scales, batch_invariant=True)
+    assert both.workspace == 128 * 4096 * 2
+
+
+def test_the_gpu_tests_run_every_plain_kernel_with_stream_k():
+    for pairing in PAIRINGS:
+        found = [
+            config
+            for m, n, limit in ((403, 651, 6), (45, 139, None), (250, 270, None))
+            for config in checked(pairing, m, n, 4200, (2,), max_sms=limit).configs()
+        ]
+        assert {config.kernel for config in found if config.streams_k} == {config.kernel for config in found}
 
 
 def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
@@ -94,6 +113,7 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
         nvfp4_call(x_type, layout, (), 403, 651, 1104, "cpu")[0]
         for x_type, layout in itertools.product(NVFP4_X_TYPES, ("linear", "prepacked"))
     ]
+    calls.append(nvfp4_call(torch.uint8, "linear", (), 101, 400, 2320, "cpu")[0])
     for (batch, m, n, _), x_type in itertools.product(SKINNY, NVFP4_X_TYPES[:2]):
         calls.append(nvfp4_call(x_type, "prepacked", batch, m, n, 16, "cpu")[0])
     calls += [gemv_call(x_type, "linear", (3,), 139, 4160, "cpu")[0] for x_type in NVFP4_X_TYPES]
@@ -106,7 +126,7 @@ def test_a_sweep_over_no_configs_fails():
     with pytest.raises(LookupError):
         configs(call | {"x_is_vector": True})
     with pytest.raises(LookupError):
-        check_every_config(call, None, torch.float32, with_tails)
+        check_every_config(call, None, torch.float32, streamed)
 
 
 def test_a_tile_too_tall_for_one_box_is_loaded_by_several_blocks():
@@ -132,7 +152,7 @@ def test_calls_that_differ_in_any_way_are_each_planned_once():
     before = _C._choices_made()
     for change in 3 * changes:
         call = _C._CheckedGemm({"x": x, "w": w} | change)
-        assert describe(call.choice().first) == describe(call.ways()[0].first)
+        assert call.choice().name == call.configs()[0].name
     assert _C._choices_made() - before == len(changes)
 
 
@@ -143,13 +163,13 @@ def test_large_problems_get_large_tiles_and_the_whole_card():
         assert sms - 2 <= config.blocks <= sms
 
 
-def test_the_tile_follows_the_last_wave():
-    def waste(config, m, n):
-        tiles = -(-m // config.tile[0]) * -(-n // config.tile[1])
-        return -(-tiles // 132) * 132 * config.tile[0] * config.tile[1] / (m * n)
-
-    for m, n in [(4096, 2112), (2048, 2048), (1024, 4096), (3072, 2816), (2304, 1536)]:
-        assert waste(checked(PAIRINGS[0], m, n, 7168).configs()[0], m, n) < 1.16
+def test_the_last_wave_leaves_little_of_the_card_idle():
+    for m, n in [(4096, 2112), (2048, 2048), (1024, 4096), (3072, 2816), (2304, 1536), (777, 5120)]:
+        config = checked(PAIRINGS[0], m, n, 14336).configs()[0]
+        stages_of_block = collections.Counter()
+        for block, *_, k_iters in config.tasks():
+            stages_of_block[block] += k_iters
+        assert 132 * max(stages_of_block.values()) * math.prod(config.tile) < 1.2 * m * n * 14336
 
 
 def test_few_tiles_split_k_unless_the_batch_must_not_matter():
@@ -161,7 +181,7 @@ def test_few_tiles_split_k_unless_the_batch_must_not_matter():
 def test_the_largest_problem_is_planned_without_overflow():
     plan = pytk.explain(pytk.fp8_gemm, meta(2**31 - 1024, 128), meta(256, 128))
     assert 0 < plan.grid <= 264
-    assert pytk.explain(pytk.fp8_gemm, meta(1, 2**31 - 1024), meta(1, 2**31 - 1024)).cluster[2] == 8
+    assert pytk.explain(pytk.fp8_gemm, meta(1, 2**31 - 1024), meta(1, 2**31 - 1024)).grid >= 8
 
 
 def test_explain_names_each_copy_and_its_reason():

@@ -34,6 +34,7 @@ struct GemmLayout {
   Factors bias, out_scale;
   AddendParams addend;
   Groups groups;
+  char* workspace;  // set once a config is chosen
   // Until these are made, the fields above are good only for planning.
   Copies copies;
 

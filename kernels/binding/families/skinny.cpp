@@ -51,6 +51,7 @@ class SkinnyFamily final : public Family {
                                 .global_scale = layout.w.scale,
                                 .bias = layout.bias,
                                 .out = layout.out,
+                                .decoding_factor = layout.x.scale.value,
                                 .m = work.m,
                                 .n = work.n,
                                 .k = work.k,

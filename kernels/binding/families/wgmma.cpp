@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "binding/families/stream_k.h"
 #include "binding/families/wgmma_cost.h"
 #include "binding/families/wgmma_params.h"
 #include "binding/formats/format.h"
@@ -54,15 +55,49 @@ int choose_band(const Config& config) {
   return ceil_div(patch_rows, std::max(1, int(std::lround(double(patch_rows) * patch_height / side))));
 }
 
+TileOrder tile_order(const Config& config) {
+  const Workload& work = config.work;
+  const GemmTraits& traits = config.traits();
+  return TileOrder::make(work.batches, ceil_div(work.m, traits.tile_m), ceil_div(work.n, traits.tile_n),
+                         ceil_div(work.k, traits.tile_k), config.cluster, config.clusters,
+                         choose_band(config));
+}
+
+// How many such clusters run at once.
+int room_for(const ClusterShape& cluster, const Kernel& kernel, const Workload& work,
+             const Machine& machine) {
+  const int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
+  // Nothing makes two blocks share an SM, so under a limit each block counts as one.
+  return work.max_sms ? std::min(room, work.max_sms / cluster.size()) : room;
+}
+
 class WgmmaFamily final : public Family {
  public:
   WgmmaFamily() : Family(wgmma_family) {}
 
   void add_candidates(const Workload& work, const Machine& machine, const Kernel& kernel,
                       std::vector<Config>& to) const override {
-    for (const ClusterShape& cluster : shapes_to_try(*kernel.info.gemm, work)) {
-      if (!can_run_in(cluster, *kernel.info.gemm, work)) continue;
-      if (const auto config = configure(work, machine, kernel, cluster)) to.push_back(*config);
+    const GemmTraits& traits = *kernel.info.gemm;
+    const auto add = [&](Config config) {
+      config.order = tile_order(config);
+      config.microseconds = predict_microseconds(config, machine);
+      to.push_back(config);
+    };
+    for (const ClusterShape& cluster : shapes_to_try(traits, work)) {
+      if (!can_run_in(cluster, traits, work)) continue;
+      const int patches = most_patches(work, traits, cluster),
+                room = room_for(cluster, kernel, work, machine);
+      // A cluster that splits K takes one tile. With more tiles than clusters, stream-K does better anyway.
+      if (cluster.k > 1 ? room < patches && !work.has_cluster() : room == 0) continue;
+      Config config{work,
+                    this,
+                    &kernel,
+                    cluster,
+                    cluster.k > 1 ? patches : std::min(patches, room),
+                    kernel.info.threads,
+                    kernel.info.shared_bytes};
+      add(config);
+      if (const auto streamed = with_stream_k(config, machine, patches, room)) add(*streamed);
     }
   }
 
@@ -72,54 +107,11 @@ class WgmmaFamily final : public Family {
     fill_globals({layout, config, config.work, config.traits()}, globals);
     config.launch(device, stream, globals);
   }
-
-  std::optional<Config> whole_waves(const Config& config, Axis axis, const Machine& machine) const override {
-    Workload work = config.work;
-    const GemmTraits& traits = config.traits();
-    if (work.groups || work.max_sms || work.has_cluster() || traits.x.decoded) return std::nullopt;
-    // A gated w is not in the output's order.
-    if (axis == Axis::n && work.features & Feature::gate) return std::nullopt;
-    int& extent = axis == Axis::m ? work.m : work.n;
-    const int patch = axis == Axis::m ? traits.tile_m * config.cluster.m : traits.tile_n * config.cluster.n;
-    const int patches = most_patches(work, traits, config.cluster),
-              across = patches / ceil_div(extent, patch);
-    const int lines = patches / config.clusters * config.clusters / across;
-    // The tail must not begin inside a block of scales.
-    const int step = work.accumulation == Accumulation::scaled ? scale_group : work.w.format->row_step;
-    if (patches % config.clusters == 0) return std::nullopt;
-    extent = int(int64_t{lines} * patch / step * step);
-    return extent ? configure(work, machine, *config.kernel, config.cluster) : std::nullopt;
-  }
-
- private:
-  // Nothing, where the blocks would not fit.
-  std::optional<Config> configure(const Workload& work, const Machine& machine, const Kernel& kernel,
-                                  ClusterShape cluster) const {
-    int room = machine.resident[kernel.info.blocks_per_sm][cluster.size()];
-    // Nothing makes two blocks share an SM, so under a limit each block counts as one.
-    if (work.max_sms) room = std::min(room, work.max_sms / cluster.size());
-    const int patches = most_patches(work, *kernel.info.gemm, cluster);
-    // A cluster that splits K takes one tile. With more tiles than clusters there is little to gain anyway.
-    if (work.has_cluster() && cluster.k > 1) room = patches;
-    if (room < (cluster.k > 1 ? patches : 1)) return std::nullopt;
-    Config config{
-        work, this, &kernel, cluster, std::min(patches, room), kernel.info.threads, kernel.info.shared_bytes};
-    config.band = choose_band(config);
-    config.microseconds = predict_microseconds(config, machine);
-    return config;
-  }
 };
 
 const WgmmaFamily family;
 
 }  // namespace
-
-TileOrder tile_order(const Config& config) {
-  const Workload& work = config.work;
-  const GemmTraits& traits = config.traits();
-  return TileOrder::make(work.batches, ceil_div(work.m, traits.tile_m), ceil_div(work.n, traits.tile_n),
-                         ceil_div(work.k, traits.tile_k), config.cluster, config.clusters, config.band);
-}
 
 double expected_patches(const Config& config) {
   const Workload& work = config.work;

@@ -5,8 +5,6 @@
 
 namespace pytk {
 
-TileOrder tile_order(const Config& config);
-
 // A patch is the tiles that one cluster takes at once. A grouped GEMM's offsets are unknown here, so this is
 // a guess.
 double expected_patches(const Config& config);

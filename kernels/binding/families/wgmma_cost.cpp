@@ -1,6 +1,5 @@
-// A slab's time is the slowest of its SM's tensor cores, its shared memory, its inbound link and its own
-// chain of waits. The call's time is the slowest of its busiest SM, L2 and device memory. "Slowest" is a soft
-// maximum, because these never overlap perfectly.
+// A call is its start, its whole waves, its last wave and the end of its last tile. Waves take as long as the
+// slower of their SMs and device memory. "Slower" is a soft maximum, since the two never overlap perfectly.
 #include "binding/families/wgmma_cost.h"
 
 #include <algorithm>
@@ -11,95 +10,132 @@
 namespace pytk {
 namespace {
 
-// Planning takes hundreds of these, so their powers are ones that need no pow.
+// An SM's tensor cores take this many cycles for one element of a slab's product, and its link to L2 this
+// many for a row.
+constexpr double tensor_cycles = 1. / 32, link_cycles = 2;
+
+// Planning takes hundreds of these, so the power is one that needs no pow.
 template <class... Times>
 double soft_max(Times... times) {
-  return std::sqrt(((times * times) + ...));
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
 }
 
-template <class... Times>
-double firm_max(Times... times) {
-  return std::sqrt(soft_max(times * times...));
-}
+class Prediction {
+ public:
+  Prediction(const Config& config, const Machine& machine, const CostConstants& c)
+      : config(config), machine(machine), c(c) {}
+
+  double microseconds() const {
+    // The share of its clusters that find room while a call like it still runs.
+    const double room = machine.resident[config.kernel->info.blocks_per_sm][cluster.size()];
+    const double start = c.start_us + cluster.multicasts() * c.multicast_start_us +
+                         (cluster.m + cluster.n - 2) * c.per_sharer_us -
+                         std::clamp(room / config.clusters - 1, 0., 1.) * c.early_start_us;
+    const double first_stage = stage_slabs * (x_rows + w_rows) * link_cycles;
+    return start + all_waves_us() + (first_stage + reduction_cycles() + epilogue_cycles()) / c.cycles_per_us;
+  }
+
+ private:
+  double all_waves_us() const {
+    const int k_iters = ceil_div(ceil_div(work.k, traits.tile_k), cluster.k);
+    const StreamKWave& stream = config.stream_k;
+    const double waves = patches / config.clusters;
+    // Uneven groups make the number of patches a guess, so their last wave is taken to be half full.
+    const double whole = stream.exists()                  ? stream.round
+                         : work.groups > 1 && waves > 0.5 ? waves - 0.5
+                                                          : std::floor(waves);
+    const double left = patches - whole * config.clusters;
+    const double first =
+        whole ? waves_us(config.clusters, whole * k_iters, patches - left, whole - !left) : 0;
+    if (!stream.exists()) return first + (left ? waves_us(left, k_iters, left, 0) : 0);
+    return first + waves_us(stream.clusters(), stream.owner_iters, left, 0) *
+                       (1 + (stream.spares > 0) * c.spares_delay);
+  }
+
+  // So many clusters each take so many stages, and between them do so many patches.
+  double waves_us(double clusters, double stages, double done, double epilogues) const {
+    const double blocks = clusters * cluster.size();
+    const int per_sm = clusters > machine.resident[1][cluster.size()] ? 2 : 1;
+    // About half of an epilogue hides behind the other warpgroup's wgmma.
+    const double cycles = stages * stage_slabs * slab_cycles(blocks, per_sm) +
+                          epilogues * (c.between_tiles + epilogue_cycles() / 2);
+    // Where there is room for the next call's blocks too, they are spread evenly.
+    const bool is_spread = per_sm < config.kernel->info.blocks_per_sm;
+    const double excess = is_spread ? 0 : std::min(1., machine.sms * per_sm / blocks - 1);
+    const double memory_us =
+        done / patches * memory_bytes() / machine.bytes_per_us * (1 + c.imbalance * excess);
+    return soft_max(cycles / c.cycles_per_us, memory_us);
+  }
+
+  // The slowest of the SM's units, of one warpgroup's own chain of waits, and of L2.
+  double slab_cycles(double blocks, int per_sm) const {
+    const bool decodes = traits.w.decoded;
+    // A warpgroup past the end of its group skips the tile.
+    const double busy =
+        work.groups > 1 && !traits.swapped
+            ? std::min(1., (work.m + 32. * work.w_matrices()) / (patch_rows * cluster.m * rows))
+            : 1;
+    const double tensor = busy * rows * cols * tensor_cycles;
+    const double shared = (rows / 64 * (64 * !decodes + cols) + x_rows + w_rows) * c.per_shared_row;
+    const double fetched_rows = x_rows / cluster.n + w_rows / cluster.m;
+    const double units =
+        soft_max(tensor, shared, decodes * rows * c.per_decoded_row, fetched_rows * link_cycles);
+
+    const double multiplying = std::max(2 * cols, cols + 64);
+    const bool copies_scales = traits.demands & Feature::x_scales_fit_tma;
+    const double per_col = traits.accumulation != Accumulation::scaled || copies_scales ? 0
+                           : traits.swapped ? c.per_scaled_col
+                                            : c.per_read_scale_col;
+    const double between = c.per_stage / stage_slabs + decodes * c.decoding_latency + cols * per_col;
+    const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
+    return soft_max(per_sm * units, chain, c.load_latency / (traits.stages * stage_slabs),
+                    blocks * fetched_rows * slab_bytes / c.l2_bytes_per_cycle) +
+           c.throttling * tensor * blocks / machine.sms;
+  }
+
+  double memory_bytes() const {
+    const auto with_rereads = [&](double bytes, double readers) {
+      return bytes * (1 + c.rereading * (1 - 1 / readers));
+    };
+    return c.exposed_output * work.out_bytes() + with_rereads(work.x_bytes(), patch_cols) +
+           with_rereads(work.w_bytes(), patch_rows / work.w_matrices()) * (1 + c.short_reads / stage_slabs);
+  }
+
+  double epilogue_cycles() const {
+    return is_small_tile(traits.tile_m, traits.tile_n) * c.kittens_driver +
+           rows * cols * std::max(1, size_of(work.out_type) / 2) *
+               (c.per_output + traits.swapped * c.per_swapped_output);
+  }
+
+  double reduction_cycles() const {
+    if (cluster.k > 1)
+      return c.cluster_meeting + cluster.k * c.per_split_block +
+             rows * cols * c.per_split_output * (1 - 1. / cluster.k);
+    return config.stream_k.partials() * c.per_partial + config.workspace_bytes / c.workspace_bytes_per_cycle;
+  }
+
+  const Config& config;
+  const Machine& machine;
+  const CostConstants& c;
+  const Workload& work = config.work;
+  const GemmTraits& traits = config.traits();
+  const ClusterShape& cluster = config.cluster;
+
+  const double rows = traits.accumulator_rows(), cols = traits.accumulator_cols();
+  const double stage_slabs = traits.tile_k * size_of(traits.x.type) / slab_bytes;
+  // The rows of patches are those of all batches or groups.
+  const double patches = expected_patches(config), patch_cols = ceil_div(work.n, traits.tile_n* cluster.n),
+               patch_rows = patches / patch_cols;
+  // That a block loads for a slab, on average. A row that is decoded takes less room than wgmma's.
+  const double x_rows = std::min<double>(
+      traits.tile_m, work.groups ? work.m : double(work.batches) * work.m / (patch_rows * cluster.m));
+  const double w_rows = std::min(work.n, traits.tile_n) * work.w.bytes_per_value() / size_of(traits.w.type);
+};
 
 }  // namespace
 
 double predict_microseconds(const Config& config, const Machine& machine, const CostConstants& c) {
-  const Workload& work = config.work;
-  const GemmTraits& traits = config.traits();
-  const ClusterShape& cluster = config.cluster;
-  const double rows = traits.swapped ? traits.tile_n : traits.tile_m,
-               cols = traits.swapped ? traits.tile_m : traits.tile_n;
-  // A row that is decoded takes less room in memory than in wgmma's operand.
-  const double x_rows = std::min(work.m, traits.tile_m) * work.x.bytes_per_value() / size_of(traits.x.type),
-               w_rows = std::min(work.n, traits.tile_n) * work.w.bytes_per_value() / size_of(traits.w.type);
-  const double stage_slabs = traits.tile_k * size_of(traits.x.type) / slab_bytes;
-  const double slabs = ceil_div(ceil_div(work.k, traits.tile_k), cluster.k) * stage_slabs;
-
-  const double patches = expected_patches(config), tiles = patches * cluster.size();
-  const double turns =
-      work.groups > 1 ? std::max(1., patches / config.clusters + 0.5) : std::ceil(patches / config.clusters);
-  const bool shares_sms = std::min<double>(config.clusters, patches) > machine.resident[1][cluster.size()];
-  // Blocks of clusters often land on one SM if they fit, even while others are idle.
-  const bool may_share = config.kernel->info.blocks_per_sm > 1;
-  const double neighbours =
-      shares_sms ? 2
-                 : 1 + may_share * (cluster.size() > 2 ? c.crowding : (cluster.size() - 1) * c.pair_crowding);
-
-  const bool scaled = traits.accumulation == Accumulation::scaled,
-             promoted = traits.accumulation != Accumulation::direct;
-  const bool decodes = traits.w.decoded, decodes_x = traits.x.decoded;
-  const bool copies_scales = traits.demands & Feature::x_scales_fit_tma;
-  const double decoding = decodes * rows * c.per_decoded_row + decodes_x * cols * c.per_decoded_col;
-  // A warpgroup past the end of its group skips the tile.
-  const double patch_cols = ceil_div(work.n, traits.tile_n * cluster.n);
-  const double busy =
-      work.groups > 1 && !traits.swapped
-          ? std::min(1., (work.m + 32. * work.w_matrices()) * patch_cols / (patches * cluster.m * rows))
-          : 1;
-  const double tensor = rows * cols / 32 * (1 - std::min(1., c.skipping) * (1 - busy));
-  const double multiplying = std::max(2 * cols, cols + 64);
-  const double between = c.per_stage / stage_slabs + decodes * c.decoding_latency +
-                         cols * (promoted * c.per_promoted_col +
-                                 scaled * ((copies_scales ? c.per_copied_col : c.per_scaled_col) +
-                                           traits.swapped * c.per_swapped_scaled_col));
-  const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
-  const double fetched_rows = x_rows / cluster.n + w_rows / cluster.m;
-  // Rows of w that no other block has brought into L2 arrive more slowly.
-  const double fresh_rows = w_rows / std::max(1., patches * cluster.m / patch_cols / work.w_matrices());
-  const double slab = firm_max(
-      neighbours * tensor, neighbours * rows / 64 * (64 * !decodes + cols) * c.per_read_row,
-      neighbours * decoding,
-      neighbours * ((x_rows + w_rows) * c.per_loaded_row + fetched_rows * c.per_fetched_row), chain,
-      neighbours * fresh_rows * c.per_fresh_row,
-      c.load_latency * (1 + c.shared_latency * cluster.multicasts()) / (traits.stages * stage_slabs));
-  const double store_rounds = std::ceil(cols / 128);
-  const double finish =
-      c.per_tile + store_rounds * c.per_store_round +
-      rows * cols * (c.per_output + traits.swapped * c.per_swapped_output) +
-      (cluster.k > 1 ? c.per_split + cols * (cluster.k * c.per_split_col + rows * c.per_split_output) : 0);
-  const int partners = cluster.m + cluster.n - 2;
-  const double sm_cycles =
-      turns * slabs * slab * (1 + partners * c.lockstep) + (turns - 1) * finish * c.exposed_finish;
-
-  // The clock drops as more of the card's tensor cores are busy.
-  const double sm_us = (sm_cycles + c.throttling * tiles * slabs * tensor / machine.sms) / c.cycles_per_us;
-  const double l2_us = tiles * slabs * fetched_rows * slab_bytes / (c.l2_megabytes_per_us * 1e6);
-  // What several clusters read must reach both halves of L2.
-  const auto with_rereads = [&](double bytes, double readers) {
-    return bytes * (1 + c.rereading * (1 - 1 / readers));
-  };
-  const double input_bytes = with_rereads(work.x_bytes(), patch_cols) +
-                             with_rereads(work.w_bytes(), patches / patch_cols / work.w_matrices());
-  // SMs that are left with more tiles than the rest cannot keep the memory busy alone.
-  const double excess = turns * (1 + shares_sms) * std::min(config.blocks(), machine.sms) / tiles - 1;
-  const double memory_us = (input_bytes + c.exposed_output * work.out_bytes()) * (1 + c.unevenness * excess) /
-                           (machine.bytes_per_us * c.memory_efficiency);
-  // The share of its clusters that find room while a call like it still runs.
-  const double room = machine.resident[config.kernel->info.blocks_per_sm][cluster.size()];
-  const double starts_early = std::clamp(room / config.clusters - 1, 0., 1.);
-  return c.start_us + cluster.multicasts() * (c.pair_us + partners * c.per_sharer_us) -
-         starts_early * c.early_start_us + soft_max(sm_us, l2_us, memory_us) + finish / c.cycles_per_us;
+  return Prediction(config, machine, c).microseconds();
 }
 
 }  // namespace pytk

@@ -4,47 +4,46 @@
 
 namespace pytk {
 
-// Fitted to tools/sweep_configs.py's timings of layer shapes on an H100 and an H200, by
-// tools/fit_cost_model.py. The fit aims at the right ranking, so a constant alone is no measurement. Times
-// are in cycles unless named otherwise; a row is 128 bytes and a column is one of the accumulator's.
+// tools/fit_cost_model.py fits these to tools/timings/fit.jsonl. It aims at the right ranking, so a constant
+// alone is no measurement. Times are in cycles unless named otherwise, and a row is 128 bytes.
 struct CostConstants {
-  double start_us = 1.35;
-  double pair_us = 0.311;
-  double per_sharer_us = 0.0897;
-  double lockstep = 0.00617;
-  double early_start_us = 0.629;
-  double crowding = 0.115;
-  double pair_crowding = 0.267;
-  double skipping = 1;
-  double per_read_row = 1.17;
-  double per_loaded_row = 0.625;
-  double per_fetched_row = 1.93;
-  double per_fresh_row = 4.37;
-  double per_stage = 249;
-  double per_promoted_col = 0.3;
-  double per_scaled_col = 1.65;
-  double per_copied_col = 1.06;
-  double per_swapped_scaled_col = 2.44;
-  double per_decoded_row = 4.8;
-  double per_decoded_col = 8.53;
-  double decoding_latency = 246;
-  double load_latency = 1850;
-  double shared_latency = 0.137;
-  double per_store_round = 903;
-  double per_tile = 1800;
-  double per_output = 0.158;
-  double per_swapped_output = 0.0566;
-  double per_split = 526;
-  double per_split_col = 4.7;
-  double per_split_output = 0.0661;
-  double exposed_finish = 0.672;
-  double l2_megabytes_per_us = 99.9;
-  double memory_efficiency = 1.14;
-  double unevenness = 0.346;
-  double rereading = 0.548;
-  double exposed_output = 0.0688;
-  double throttling = 0.312;
-  double cycles_per_us = 2770;
+  // The launch
+  double start_us = 1.5;
+  double multicast_start_us = 0.528;  // the cluster meets before its first load and after its last
+  double per_sharer_us = 0.0751;      // a larger cluster waits longer for its SMs to fall free together
+  double early_start_us = 0.583;      // gained by blocks that find room while the previous kernel runs
+
+  // The clock
+  double cycles_per_us = 2260;
+  double throttling = 0.358;  // it drops as more of the card's tensor cores are busy
+
+  // One slab on one SM
+  double per_shared_row = 0.349;     // written to or read from shared memory
+  double per_stage = 277;            // a warpgroup's waits between stages
+  double per_scaled_col = 2.95;      // in a swapped tile, each column has its own scale along K
+  double per_read_scale_col = 0.96;  // in the others, helper warps that read scales delay the promotion
+  double per_decoded_row = 3.23;
+  double decoding_latency = 253;
+  double load_latency = 2720;
+
+  // Memory
+  double l2_bytes_per_cycle = 7140;
+  double rereading = 0.8;         // what several clusters read must reach both halves of L2
+  double short_reads = 0.0499;    // device memory is slower when a stage takes only 128 bytes of each row
+  double exposed_output = 0.538;  // the rest waits in L2 until the call is over
+  double imbalance = 0.307;       // SMs that are left with more work than the rest cannot keep it busy alone
+
+  // A tile's end
+  double between_tiles = 1560;
+  double kittens_driver = 660;  // it makes its warpgroups meet around the epilogue
+  double per_output = 0.14;
+  double per_swapped_output = 0.0931;  // more, since it is transposed as it is stored
+  double cluster_meeting = 452;        // for split-K
+  double per_split_output = 0.205;
+  double per_split_block = 198;
+  double per_partial = 1160;  // for stream-K: an owner reads its partial sums one after another
+  double workspace_bytes_per_cycle = 2050;
+  double spares_delay = 0.0442;  // spares change tiles often and share less of their inputs in L2
 };
 
 // The time that a config of the wgmma family would take.

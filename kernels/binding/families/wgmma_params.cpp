@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "binding/errors.h"
-#include "binding/families/wgmma.h"
+#include "binding/families/stream_k.h"
 
 namespace pytk {
 namespace {
@@ -26,14 +26,24 @@ std::vector<Filler>& fillers() {
 // keep x, or always to drop w first, measured no faster and up to 3% slower.
 L2Policy input_policy(bool is_read_once) { return is_read_once ? L2Policy::evict_first : L2Policy::normal; }
 
+L2Policy x_policy(const Launch& launch) {
+  return input_policy(launch.work.n <= launch.traits.tile_n * launch.config.cluster.n &&
+                      launch.layout.x.data.batches == launch.work.batches);
+}
+
 GemmShape shape_params(const Launch& launch) {
   return {launch.work.m, launch.work.n, Cluster::of(launch.config.cluster)};
 }
 
-DenseParams dense_params(const Launch& launch) { return {tile_order(launch.config)}; }
+DenseParams dense_params(const Launch& launch) { return {launch.config.order}; }
 
-GroupedParams grouped_params(const Launch& launch) {
-  return {tile_order(launch.config), launch.layout.groups};
+GroupedParams grouped_params(const Launch& launch) { return {launch.config.order, launch.layout.groups}; }
+
+template <auto Make, class Params = WithStreamK<decltype(Make(std::declval<Launch>()))>>
+Params stream_k_params(const Launch& launch, typename Params::Maps& maps) {
+  const StreamKWave& wave = launch.config.stream_k;
+  if (wave.exists()) maps = {wave, launch.layout.workspace, next_stream_k_token()};
+  return {Make(launch), wave.round};
 }
 
 // How the blocks that share a K-major operand divide its tiles into boxes.
@@ -148,16 +158,11 @@ StoreParams store_params(const Launch& launch, StoreParams::Maps& maps) {
   return params;
 }
 
-const bool added =
-    add_params<shape_params, grouped_params, tma_x_params, tma_w_params, scale_params, store_params,
-               dense_params, k_scales_params, tma_k_scales_params, addend_params>();
+const bool added = add_params<shape_params, stream_k_params<grouped_params>, tma_x_params, tma_w_params,
+                              scale_params, store_params, k_scales_params, tma_k_scales_params,
+                              stream_k_params<dense_params>, addend_params, dense_params, grouped_params>();
 
 }  // namespace
-
-L2Policy x_policy(const Launch& launch) {
-  return input_policy(launch.work.n <= launch.traits.tile_n * launch.config.cluster.n &&
-                      launch.layout.x.data.batches == launch.work.batches);
-}
 
 L2Policy w_policy(const Launch& launch) {
   const Workload& work = launch.work;

@@ -17,7 +17,6 @@ struct Launch {
 
 void fill_globals(const Launch& launch, char* globals);
 
-L2Policy x_policy(const Launch& launch);
 L2Policy w_policy(const Launch& launch);
 
 void add_filler(Name kind, void (*fill)(const Launch&, void* params, void* maps));

@@ -4,7 +4,8 @@
 #include <string_view>
 
 #include "abi/small_m.h"
-#include "binding/call/layout.h"
+#include "binding/planner/workload.h"
+#include "binding/runtime/device.h"
 
 namespace pytk {
 
@@ -12,7 +13,6 @@ struct FormatFacts {
   Name name;  // as its kernels' traits and a call's `w_format` give it
   bool has_coded_scales;
   double bytes_per_value;  // with its scales; 0 where the tensor's type says
-  int row_step;            // a tail launch begins on a multiple of this many rows
   // The kernels' decoding leaves values this many times too small. It takes the place of a scale of x.
   float decoding_factor;
 };
@@ -34,8 +34,6 @@ class Format : public FormatFacts {
   virtual int read_variant(const Operand&, const OperandShape&) const { return 0; }
   // Its rows must start on multiples of this many bytes.
   virtual int row_alignment(const GemmCall&) const { return tma_alignment; }
-  // Narrows the operand to some of its rows, for a tail launch.
-  virtual void keep_rows(OperandLayout& operand, int first, int count, int k) const = 0;
   // Whether the GEMV can read 32 values of a row at a time.
   virtual bool has_wide_rows(const OperandLayout& operand, int) const { return operand.data.aligned(); }
 
@@ -44,6 +42,15 @@ class Format : public FormatFacts {
     return {};
   }
   virtual ScaleBytes scale_bytes(const OperandLayout&, int) const { return {}; }
+  // Such an x is decoded into the workspace first, as contiguous matrices whose rows are padded with zeros to
+  // a multiple of `decoded_step`. Its values are `decoding_factor` times too small.
+  static constexpr DType decoded_type = DType::fp16;
+  static constexpr int decoded_step = 128;
+  virtual PlainVariant decoded_variant(const GemmLayout&, bool /*batch_invariant*/) const {
+    return PlainVariant::k_major;
+  }
+  virtual void decode(const Device&, CUstream, const OperandLayout& /*from*/, const OperandLayout& /*to*/,
+                      const Workload&) const {}
 };
 
 }  // namespace pytk

@@ -21,7 +21,7 @@ void check_type(const Tensor& input, bool only_fp8) {
 
 class PlainFormat final : public Format {
  public:
-  PlainFormat() : Format({.name = plain_format, .row_step = tma_alignment, .decoding_factor = 1}) {}
+  PlainFormat() : Format({.name = plain_format, .decoding_factor = 1}) {}
 
   const Format& format_of_x(const Tensor&) const override { return *this; }
 
@@ -51,13 +51,6 @@ class PlainFormat final : public Format {
                        x.sizes[-1] == w.sizes[-2] ? ": pass w.mT" : "");
     }
     return {w.sizes[-2], w.sizes[-1]};
-  }
-
-  void keep_rows(OperandLayout& operand, int first, int count, int) const override {
-    Matrices& data = operand.data;
-    if (PlainVariant(operand.variant) == PlainVariant::k_major) return data.keep_rows(first, count);
-    advance(data.data, first, data.type);
-    data.cols = count;
   }
 };
 

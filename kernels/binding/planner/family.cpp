@@ -12,6 +12,11 @@ std::vector<const Family*>& families() {
 
 }  // namespace
 
+std::string Config::name() const {
+  return text(kernel->info.name, " ", cluster.m, "x", cluster.n, "x", cluster.k,
+              stream_k.exists() ? " stream" : "");
+}
+
 Family::Family(Name name) : name_(name) { families().push_back(this); }
 
 const Family& Family::of(const GemmTraits& traits) {

@@ -17,10 +17,15 @@ struct Config {
   ClusterShape cluster;
   int clusters;
   int threads, shared_bytes;  // of each block
-  int band;                   // rows of patches that a tile scheduler walks together
-  double microseconds;        // predicted
+  TileOrder order;
+  StreamKWave stream_k;
+  int64_t workspace_bytes;  // for the kernel itself
+  double microseconds;      // predicted
+  bool is_tuned;            // pytk.tune chose it
 
   const GemmTraits& traits() const { return *kernel->info.gemm; }
+  // It differs among the candidates for one workload.
+  std::string name() const;
   int blocks() const { return clusters * cluster.size(); }
 
   void launch(const Device& device, CUstream stream, const void* globals) const {
@@ -29,8 +34,6 @@ struct Config {
                    globals);
   }
 };
-
-enum class Axis { m, n };
 
 // Making one adds it to those that `of` finds.
 class Family {
@@ -45,11 +48,6 @@ class Family {
   // The layout must need no copies.
   virtual void launch(const Device& device, CUstream stream, const GemmLayout& layout,
                       const Config& config) const = 0;
-
-  // The config, shortened along one axis to its whole waves. Nothing, where a tail launch cannot follow it.
-  virtual std::optional<Config> whole_waves(const Config&, Axis, const Machine&) const {
-    return std::nullopt;
-  }
 
  private:
   Name name_;

@@ -3,20 +3,22 @@
 
 #include <span>
 
-#include "binding/planner/tail_launch.h"
+#include "binding/planner/family.h"
 
 namespace pytk {
 
 using Kernels = std::span<const Kernel>;
 
-// Every legal single launch, fastest first.
+// Every legal config, fastest first.
 std::vector<Config> candidates(const Workload& work, const Machine& machine, Kernels kernels);
 
-// The best single launch and the pairs that might beat it, fastest first.
-std::vector<Launches> ways_to_launch(const Workload& work, const Machine& machine, Kernels kernels);
+// Says which of the candidates pytk.tune chose on this machine, if any.
+using Tuning = std::function<std::optional<size_t>(const Machine&, const std::vector<Config>&)>;
+// It may be empty. The answers that `choose` has kept are forgotten.
+void set_tuning(Tuning tuning);
 
-// The first of those. It takes longer to find than to launch, so recent answers are kept.
-Launches choose(const Workload& work, const Machine& machine, Kernels kernels);
+// The tuned candidate, or else the first. It takes longer to find than to launch, so recent answers are kept.
+Config choose(const Workload& work, const Machine& machine, Kernels kernels);
 
 // How often `choose` has not found its answer among those.
 int64_t choices_made();

@@ -1,6 +1,7 @@
 #include "binding/planner/workload.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "binding/errors.h"
 #include "binding/formats/format.h"
@@ -57,7 +58,11 @@ double OperandKind::bytes_per_value() const {
 Workload Workload::of(const GemmCall& call, const Problem& problem, const GemmLayout& layout) {
   const Options& options = call.options;
   const DType input = call.x.data.type;
-  return {.x = {layout.x.format, layout.x.variant, input},
+  const bool decodes_x = layout.x.format->has_coded_scales && !options.x_is_vector;
+  return {.x = decodes_x ? OperandKind{&Format::plain(),
+                                       int(layout.x.format->decoded_variant(layout, options.batch_invariant)),
+                                       Format::decoded_type}
+                         : OperandKind{layout.x.format, layout.x.variant, input},
           .w = {layout.w.format, layout.w.variant, call.w.data.type},
           .accumulation = problem.scales_along_k()               ? Accumulation::scaled
                           : is_fp8(input) && !options.fast_accum ? Accumulation::promoted
@@ -74,6 +79,7 @@ Workload Workload::of(const GemmCall& call, const Problem& problem, const GemmLa
           // Every tile shape sums K in the same order, so only a split can change a row's bits. Integers
           // never change.
           .may_split_k = !options.batch_invariant || input == DType::int8,
+          .decodes_x = decodes_x,
           .cluster = options.cluster.value_or(ClusterShape{0, 0, 0})};
 }
 
@@ -90,6 +96,15 @@ std::string Workload::str() const {
                            sums[int(accumulation)], " sums, ", torch_name(out_type), " out");
   for (const auto& [bit, name] : named_features) asked += features & bit ? text(", ", name) : "";
   return addend_type == DType::other ? asked : text(asked, "; the addend is ", torch_name(addend_type));
+}
+
+std::string Workload::key() const {
+  Workload without_addresses = *this;
+  without_addresses.x.format = without_addresses.w.format = nullptr;
+  std::string key = text(x.format->name.text, " ", w.format->name.text);
+  for (int word : std::bit_cast<std::array<int, sizeof(Workload) / sizeof(int)>>(without_addresses))
+    key += " " + std::to_string(word);
+  return key;
 }
 
 int Workload::w_matrices() const { return batches * std::clamp(groups, 1, m); }

@@ -24,6 +24,8 @@ struct Workload {
   int groups;   // 0 for a dense GEMM; otherwise m counts the rows of all of them
   int max_sms;  // 0 for all
   int may_split_k;
+  int decodes_x;  // into the workspace first; `x` then describes the decoded values
+  int unused = 0;
   ClusterShape cluster;  // all zeros, unless the call has set it
 
   static Workload of(const GemmCall& call, const Problem& problem, const GemmLayout& layout);
@@ -32,6 +34,8 @@ struct Workload {
   // Whether the kernel reads these operands, and its parts do exactly what the call asks.
   bool is_served_by(const GemmTraits& traits) const;
   std::string str() const;
+  // The same in every process of one build, and different for different workloads.
+  std::string key() const;
 
   bool has_cluster() const { return cluster.size() > 0; }
   int w_matrices() const;  // that are read

@@ -58,6 +58,16 @@ const std::array<PyObject*, GemmArguments::count>& interned_keywords() {
   return all;
 }
 
+int place_of(PyObject* name) {
+  const auto& names = interned_keywords();
+  auto found = std::ranges::find(names, name);
+  if (found == names.end())
+    found = std::ranges::find_if(names,
+                                 [&](PyObject* known) { return py::handle(known).equal(py::handle(name)); });
+  if (found == names.end()) fail<TypeError>("a GEMM call has no argument ", torch::repr(name));
+  return int(found - names.begin());
+}
+
 struct OperandNames {
   const char *data, *scale;
 };
@@ -167,26 +177,23 @@ class Reader {
 
 }  // namespace
 
+// A call site passes the same tuple of names each time, so their places are found only when it changes.
 GemmArguments::GemmArguments(PyObject* const* values, PyObject* names) {
-  for (int i = 0, likely = 0; i < PyTuple_GET_SIZE(names); ++i)
-    likely = set(PyTuple_GET_ITEM(names, i), values[i], likely);
+  static PyObject* known_names = nullptr;
+  static std::array<uint8_t, count> places;
+  const int given = int(PyTuple_GET_SIZE(names));
+  if (names != known_names) {
+    std::array<uint8_t, count> found;
+    for (int i = 0; i < given; ++i) found.at(i) = place_of(PyTuple_GET_ITEM(names, i));
+    places = found;
+    Py_XSETREF(known_names, Py_NewRef(names));
+  }
+  for (int i = 0; i < given; ++i) values_[places[i]] = values[i];
 }
 
 GemmArguments::GemmArguments(PyObject* dict) {
   PyObject *name, *value;
-  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &name, &value);) set(name, value, 0);
-}
-
-int GemmArguments::set(PyObject* name, PyObject* value, int likely) {
-  const auto& names = interned_keywords();
-  auto found = std::find(names.begin() + likely, names.end(), name);
-  if (found == names.end()) found = std::ranges::find(names, name);
-  if (found == names.end())
-    found = std::ranges::find_if(names,
-                                 [&](PyObject* known) { return py::handle(known).equal(py::handle(name)); });
-  if (found == names.end()) fail<TypeError>("a GEMM call has no argument ", torch::repr(name));
-  values_[found - names.begin()] = value;
-  return int(found - names.begin()) + 1;
+  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &name, &value);) values_[place_of(name)] = value;
 }
 
 bool GemmArguments::needs_dispatcher() const { return torch::needs_dispatcher(values_); }

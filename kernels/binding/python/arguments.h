@@ -16,7 +16,6 @@ bool read_flag(PyObject* object, const char* name);
 // Scale is a tensor or a number. The op has no argument whose type is empty.
 //
 // Exported programs hold the op's arguments by position, so a new one goes after those that have a type.
-// A call whose keywords are in this order is read fastest.
 #define PYTK_GEMM_KEYWORDS(KEYWORD)                                           \
   KEYWORD(x, "Tensor")                                                        \
   KEYWORD(w, "Tensor")                                                        \
@@ -72,9 +71,6 @@ class GemmArguments {
   torch::Owned as_dict() const;
 
  private:
-  // The search for the name starts at `likely`, and returns the place after it.
-  int set(PyObject* name, PyObject* value, int likely);
-
   PyObject* values_[count] = {};
 };
 

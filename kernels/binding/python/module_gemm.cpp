@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "binding/planner/launch.h"
 #include "binding/python/checked_gemm.h"
 #include "binding/python/module.h"
 
@@ -11,13 +12,13 @@ using Keyword = GemmArguments::Keyword;
 py::object stolen(torch::Owned object) { return py::reinterpret_steal<py::object>(object.release()); }
 
 // Returns out, or None where the call is not one that the kernels can take as it stands.
-py::object launch(const GemmArguments& arguments, const Launches* forced) {
+py::object launch(const GemmArguments& arguments, const Config* forced) {
   const CheckedGemm checked(arguments);
   if (!checked.hopper || !checked.has_work()) return py::none();
   GemmLayout layout = lay_out(checked.call, checked.problem);
   if (!layout.copies.empty()) return py::none();
   const Workload work = Workload::of(checked.call, checked.problem, layout);
-  if (forced && forced->whole() != work) fail<ValueError>("this config was chosen for another call");
+  if (forced && forced->work != work) fail<ValueError>("this config was chosen for another call");
 
   py::object out;
   if (checked.call.out) {
@@ -31,7 +32,14 @@ py::object launch(const GemmArguments& arguments, const Launches* forced) {
   const Device& device = *checked.hopper;
   const CUstream stream = torch::current_stream(device.ordinal);
   const DeviceGuard guard(device);
-  (forced ? *forced : choose(work, Machine::of(device), checked.kernels())).launch(device, stream, layout);
+  const Config config = forced ? *forced : choose(work, Machine::of(device), checked.kernels());
+  // torch's allocator gives it again only to later work on this stream, or keeps it for the graph in capture.
+  torch::Owned workspace;
+  if (const int64_t bytes = workspace_bytes(config)) {
+    workspace = torch::new_empty(arguments[Keyword::x], {bytes}, DType::uint8);
+    layout.workspace = torch::read_tensor(workspace.get(), "the workspace").data;
+  }
+  launch_gemm(device, stream, layout, config);
   return out;
 }
 
@@ -88,7 +96,7 @@ void bind_gemm(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw py::error_already_set();
   module.def(
       "_launch_gemm",
-      [](const py::dict& call, const Launches* forced) { return launch(GemmArguments(call.ptr()), forced); },
+      [](const py::dict& call, const Config* forced) { return launch(GemmArguments(call.ptr()), forced); },
       py::arg("call"), py::arg("forced") = nullptr);
   module.def("_keywords_of", keywords_of);
   module.def("_set_general_path", [](py::object path) { general_path = path.release(); });

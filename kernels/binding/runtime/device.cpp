@@ -25,7 +25,9 @@ const Device& Device::at(int ordinal) {
   // Kilohertz and bits, at two transfers a cycle.
   const double bytes_per_us = attribute(handle, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3 *
                               attribute(handle, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 4;
-  return devices[ordinal] = {ordinal, handle, sms, bytes_per_us, is_hopper};
+  char name[256];
+  check(driver().cuDeviceGetName(name, sizeof name, handle), "reading the device's name");
+  return devices[ordinal] = {ordinal, handle, sms, bytes_per_us, is_hopper, name};
 }
 
 const Device* hopper_of(const Tensor& tensor) {

@@ -11,6 +11,7 @@ struct Device {
   int sms;
   double bytes_per_us;  // from device memory, on paper
   bool is_hopper;
+  std::string name;
   mutable CUcontext retained = nullptr;
 
   static const Device& at(int ordinal);

@@ -12,6 +12,7 @@ namespace pytk {
   X(cuDriverGetVersion)                \
   X(cuGetErrorString)                  \
   X(cuDeviceGet)                       \
+  X(cuDeviceGetName)                   \
   X(cuDeviceGetAttribute)              \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuCtxGetCurrent)                   \

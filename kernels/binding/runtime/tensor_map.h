@@ -10,12 +10,6 @@ namespace pytk {
 // TMA needs rows that start on multiples of this many bytes.
 inline constexpr int tma_alignment = 16;
 
-// Moves a pointer, unless it is null.
-template <class Pointer>
-void advance(Pointer& data, int64_t elements, DType type) {
-  if (data) data = const_cast<char*>(static_cast<const char*>(data)) + elements * size_of(type);
-}
-
 // A batch of matrices whose rows are contiguous. Strides are in elements.
 struct Matrices {
   void* data;
@@ -26,11 +20,6 @@ struct Matrices {
   // Whether every row starts on a multiple of this many bytes, a power of two.
   bool aligned(int alignment = tma_alignment) const;
   bool operator==(const Matrices&) const = default;
-
-  void keep_rows(int64_t first, int64_t count) {
-    advance(data, first * row_stride, type);
-    rows = count;
-  }
 
   ByteMatrices in_bytes() const {
     return {static_cast<const uint8_t*>(data), batch_stride * size_of(type), row_stride * size_of(type)};

@@ -17,7 +17,7 @@ PyObject* interned(const char* name) { return own(PyUnicode_InternFromString(nam
 struct Api {
   PyObject* torch = module("torch");
   PyObject* core = attribute(torch, "_C");
-  PyObject* forward_ad = module("torch.autograd.forward_ad");
+  PyObject* forward_ad = attribute(module("torch.autograd.forward_ad"), "__dict__");
   PyObject* tensor_type = attribute(torch, "Tensor");
   PyObject* dtype_type = attribute(torch, "dtype");
   PyObject* plain_dispatch = attribute(tensor_type, "__torch_dispatch__");
@@ -161,7 +161,7 @@ bool is_transforming() { return truth(PyObject_CallNoArgs(api().has_transforms))
 bool needs_dispatcher(std::span<PyObject* const> arguments) {
   const Api& torch = api();
   if (truth(PyObject_CallNoArgs(torch.dispatch_modes)) || truth(PyObject_CallNoArgs(torch.is_jit_tracing)) ||
-      is_transforming() || integer(PyObject_GetAttr(torch.forward_ad, torch.dual_level)) >= 0) {
+      is_transforming() || integer(PyObject_GetItem(torch.forward_ad, torch.dual_level)) >= 0) {
     return true;
   }
   const bool records = truth(PyObject_CallNoArgs(torch.is_grad_enabled));

@@ -3,6 +3,7 @@
 
 #include "../../abi/four_bit.h"
 #include "../../abi/gemm_params.h"
+#include "../../abi/small_m.h"
 
 namespace pytk::nvfp4 {
 
@@ -24,10 +25,8 @@ inline constexpr int piece_scale_bytes = piece_rows * slab_codes / block_codes;
 // TMA moves no less than this of a row of linear scales.
 inline constexpr int linear_scale_box = 16;
 
-// A packed x is fetched and decoded by single warps, in shares of this size.
-inline constexpr int share_rows = 32, share_slabs = 2;
-
-struct OperandParams {
+struct WParams {
+  static constexpr Name kind{"nvfp4 w"};
   struct Maps {
     CUtensorMap codes, scales;
   };
@@ -35,15 +34,18 @@ struct OperandParams {
   Layout layout;
   int code_batch_step, scale_batch_step;  // 0 where one matrix serves every batch, else 1
   int k_blocks;
-  int bytes;  // that TMA delivers for one tile of w, or one share of x
+  int bytes;  // that TMA delivers for one stage
 };
 
-struct XParams : OperandParams {
-  static constexpr Name kind{"nvfp4 x"};
-};
+// A thread decodes one share of x at a time.
+inline constexpr int decode_threads = 128, share_codes = 32;
 
-struct WParams : OperandParams {
-  static constexpr Name kind{"nvfp4 w"};
+struct DecodeGlobals {
+  ByteMatrices codes;
+  ScaleBytes scales;
+  void* values;    // contiguous, in rows that are padded to whole shares
+  int64_t shares;  // in all matrices
+  int rows, row_shares, k_blocks;
 };
 
 }  // namespace pytk::nvfp4

@@ -1,8 +1,9 @@
-// The host's half of NVFP4: its checks, its three layouts, and its loaders' tensor maps.
+// The host's half of NVFP4: its checks, its three layouts, and its loader's tensor maps.
 #include "binding/formats/format.h"
 
 #include "binding/errors.h"
 #include "binding/families/wgmma_params.h"
+#include "binding/runtime/builtin.h"
 #include "formats/nvfp4/abi.h"
 
 namespace pytk::nvfp4 {
@@ -78,7 +79,6 @@ class Nvfp4Format final : public Format {
       : Format({.name = format_name,
                 .has_coded_scales = true,
                 .bytes_per_value = 0.5 + 1. / block_codes,
-                .row_step = atom_rows,
                 .decoding_factor = decoding_deficit}) {}
 
   const Format& format_of_x(const Tensor& x) const override { return holds_codes(x.type) ? *this : plain(); }
@@ -87,7 +87,6 @@ class Nvfp4Format final : public Format {
     const Tensor &x = call.x.data, &w = call.w.data;
     if (!holds_codes(w.type)) fail<TypeError>(w.name, " must be ", code_types, "; got ", w.type_str());
     require_scales(call.w);
-    // A group may start on any row, and x's loader takes whole shares of blocked scales.
     if (holds_codes(x.type) && !call.grouping) return require_scales(call.x);
     if (x.type != DType::fp16 && x.type != DType::bf16) {
       fail<TypeError>(x.name, " must be torch.float16",
@@ -158,14 +157,29 @@ class Nvfp4Format final : public Format {
     return {{bytes.data, bytes.batch_stride, 16}, 4, slabs * atom_bytes, atom_bytes};
   }
 
-  void keep_rows(OperandLayout& operand, int first, int count, int k) const override {
-    const Layout layout = Layout(operand.variant);
-    const int rows_each = layout == Layout::prepacked ? piece_rows : 1;
-    operand.data.keep_rows(first / rows_each, ceil_div(count, rows_each));
-    if (layout != Layout::blocked)
-      return operand.coded_scales.keep_rows(first / rows_each, operand.data.rows);
-    const int64_t slabs = ceil_div(k, slab_codes);
-    operand.coded_scales.keep_rows(first / atom_rows * slabs, ceil_div(count, atom_rows) * slabs);
+  // Gathering plain rows of w into K's natural order is slow where few rows of x share each decoded weight.
+  // The order changes the last bits, so it must not follow M in a call that is batch invariant.
+  PlainVariant decoded_variant(const GemmLayout& layout, bool batch_invariant) const override {
+    const bool gathers = Layout(layout.w.variant) != Layout::prepacked;
+    return gathers && layout.m <= 128 && !batch_invariant ? PlainVariant::by_words : PlainVariant::k_major;
+  }
+
+  void decode(const Device& device, CUstream stream, const OperandLayout& from, const OperandLayout& to,
+              const Workload& work) const override {
+    static const Kernel &natural = builtin_kernel("decode_nvfp4"),
+                        &by_words = builtin_kernel("decode_nvfp4_by_words");
+    const int row_shares = int(to.data.cols / share_codes);
+    const DecodeGlobals globals{.codes = from.data.in_bytes(),
+                                .scales = scale_bytes(from, work.k),
+                                .values = to.data.data,
+                                .shares = to.data.batches * work.m * row_shares,
+                                .rows = work.m,
+                                .row_shares = row_shares,
+                                .k_blocks = work.k / block_codes};
+    const int64_t most = work.max_sms ? work.max_sms : 64 * device.sms;
+    const int blocks = int(std::min(most, ceil_div<int64_t>(globals.shares, decode_threads)));
+    (PlainVariant(to.variant) == PlainVariant::by_words ? by_words : natural)
+        .launch(device, stream, {blocks, 1, work.max_sms == 0}, &globals);
   }
 };
 
@@ -179,16 +193,17 @@ CUtensorMap unswizzled_map(const Matrices& bytes, int box_rows, int box_bytes) {
 }
 
 // The boxes that CodedTile::load asks for.
-OperandParams describe(const OperandLayout& operand, MatrixShape tile, int k, L2Policy policy,
-                       OperandParams::Maps& maps) {
+WParams w_params(const Launch& launch, WParams::Maps& maps) {
+  const OperandLayout& operand = launch.layout.w;
   const Matrices &codes = operand.data, &scales = operand.coded_scales;
-  const int rows = tile.rows, slabs = tile.k / slab_codes, code_bytes = tile.k / 2;
+  const int rows = launch.traits.tile_n, tile_k = launch.traits.tile_k;
+  const int slabs = tile_k / slab_codes, code_bytes = tile_k / 2;
   const Layout layout = Layout(operand.variant);
   int scale_bytes;
   if (layout == Layout::prepacked) {
     maps.codes = unswizzled_map(codes, rows / piece_rows, piece_code_bytes);
     maps.scales = unswizzled_map(scales, rows / piece_rows, slabs * piece_scale_bytes);
-    scale_bytes = rows * tile.k / block_codes;
+    scale_bytes = rows * tile_k / block_codes;
   } else {
     const bool blocked = layout == Layout::blocked;
     maps.codes = encode_tensor_map(codes, rows, code_bytes);
@@ -196,25 +211,15 @@ OperandParams describe(const OperandLayout& operand, MatrixShape tile, int k, L2
                           : encode_tensor_map(scales, rows, linear_scale_box);
     scale_bytes = blocked ? slabs * atom_bytes : rows * linear_scale_box;
   }
-  return {.policy = policy,
+  return {.policy = w_policy(launch),
           .layout = layout,
           .code_batch_step = codes.batches > 1,
           .scale_batch_step = scales.batches > 1,
-          .k_blocks = k / block_codes,
+          .k_blocks = launch.work.k / block_codes,
           .bytes = rows * code_bytes + scale_bytes};
 }
 
-XParams x_params(const Launch& launch, XParams::Maps& maps) {
-  return {describe(launch.layout.x, {share_rows, share_slabs * slab_codes}, launch.work.k, x_policy(launch),
-                   maps)};
-}
-
-WParams w_params(const Launch& launch, WParams::Maps& maps) {
-  return {describe(launch.layout.w, {launch.traits.tile_n, launch.traits.tile_k}, launch.work.k,
-                   w_policy(launch), maps)};
-}
-
-const bool added = add_params<x_params, w_params>();
+const bool added = add_params<w_params>();
 
 }  // namespace
 }  // namespace pytk::nvfp4

@@ -40,7 +40,7 @@ struct CodedTile {
   uint8_t scales[std::max(slabs_in_box * atom_bytes, Rows* linear_scale_box)];
 
   // One thread calls it.
-  PYTK_DEVICE void load(const OperandParams& from, const OperandParams::Maps& maps, Origin at, int batch,
+  PYTK_DEVICE void load(const WParams& from, const WParams::Maps& maps, Origin at, int batch,
                         uint32_t arrived) {
     const int code_batch = batch * from.code_batch_step, scale_batch = batch * from.scale_batch_step;
     tma::Corner of_scales{at.slab / slabs_in_box * linear_scale_box, at.row, scale_batch};

@@ -112,11 +112,7 @@ class SegmentOperand {
   uint32_t scales_[Slabs / 2][2];
 };
 
-inline constexpr uint32_t plain_rows = variant_bits(Layout::linear, Layout::blocked),
-                          only_prepacked = variant_bits(Layout::prepacked);
-
-// `Variants` narrows the layouts that it serves.
-template <class Tile, KOrder Order = KOrder::natural, uint32_t Variants = plain_rows | only_prepacked>
+template <class Tile, KOrder Order = KOrder::natural>
 struct WLoader : LoaderBase<Tile> {
   static_assert(!Tile::w_transposed && !Tile::gated, "an NVFP4 w is loaded only in WOrder::k_major");
   using params = WParams;
@@ -126,8 +122,9 @@ struct WLoader : LoaderBase<Tile> {
   static constexpr bool in_registers = true;
   static constexpr OperandTraits traits{
       .format = format_name,
-      .variants = Variants & ~(Order == KOrder::by_words ? only_prepacked : 0) &
-                  ~(atom_rows % Tile::tile_n ? variant_bits(Layout::blocked) : 0),
+      .variants = variant_bits(Layout::linear) |
+                  (atom_rows % Tile::tile_n ? 0 : variant_bits(Layout::blocked)) |
+                  (Order == KOrder::natural ? variant_bits(Layout::prepacked) : 0),
       .type = Tile::w_type,
       .decoded = true};
   using decoder =
@@ -170,9 +167,8 @@ struct WLoader : LoaderBase<Tile> {
 // Prepacked weights, for the skinny GEMM.
 struct Pieces {
   static constexpr Name format = format_name;
-  static constexpr uint32_t variants = only_prepacked;
+  static constexpr uint32_t variants = variant_bits(Layout::prepacked);
   static constexpr int scale_bytes = piece_scale_bytes;
-  static constexpr float factor = decoding_deficit;
 
   PYTK_DEVICE static uint32_t lane_scales(const char* scales, int piece) {
     return reinterpret_cast<const uint16_t*>(scales)[32 * piece + kittens::laneid()];

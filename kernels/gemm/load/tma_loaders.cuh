@@ -24,14 +24,16 @@ struct TmaLoader : LoaderBase<Tile> {
   }
 };
 
-template <class Tile>
+template <class Tile, KOrder Order = KOrder::natural>
 struct TmaXLoader : TmaLoader<Tile> {
   using params = TmaXParams;
+  static constexpr KOrder k_order = Order;
   static constexpr Side side = Side::x;
-  static constexpr OperandTraits traits{.format = plain_format,
-                                        .variants = variant_bits(PlainVariant::k_major),
-                                        .type = Tile::x_type,
-                                        .multicasts = true};
+  static constexpr OperandTraits traits{
+      .format = plain_format,
+      .variants = variant_bits(Order == KOrder::natural ? PlainVariant::k_major : PlainVariant::by_words),
+      .type = Tile::x_type,
+      .multicasts = true};
   struct stage {
     slab_tile<Tile::x_type, Tile::tile_m> slabs[Tile::slabs];
   };

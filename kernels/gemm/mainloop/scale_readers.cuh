@@ -15,6 +15,9 @@ struct ScaledMainloop : ScaledMainloopBase<Tile, false> {
   using base::w_count;
   using params = KScalesParams;
   static constexpr int helper_warps = 3;
+  // They hold scales across the scheduler's work, so they take a few more where the consumers can spare them.
+  static constexpr int helper_registers =
+      base::helper_registers + 8 * (Tile::warps <= 8 && base::registers < 168);
   // Reads queue behind the stages' own loads, so they start about as many stages early as there are, where
   // the helpers' registers allow.
   static constexpr int turn_stages = Tile::tile_m + w_count > 192 ? 1 : std::max(1, (Tile::stages - 1) / 2);

@@ -9,8 +9,10 @@ template <class Tile>
 struct DenseScheduler : SchedulerBase<Tile> {
   using params = DenseParams;
 
-  PYTK_DEVICE static Task next(const auto& c, Nothing&, int round) {
-    const TileIndex tile = c.params.order.tile(c.shape.cluster, blockIdx.x, round);
+  PYTK_DEVICE static Task next(const auto& c, Nothing&, int round) { return task_of(c, blockIdx.x, round); }
+
+  PYTK_DEVICE static Task task_of(const auto& c, int block, int round) {
+    const TileIndex tile = c.params.order.tile(c.shape.cluster, block, round);
     return {.batch = tile.batch,
             .row = tile.row * Tile::tile_m,
             .col = tile.col * Tile::tile_n,

@@ -9,6 +9,7 @@
 
 #include "../../sm90/sync.cuh"
 #include "../part.cuh"
+#include "quad.cuh"
 
 namespace pytk {
 
@@ -18,7 +19,7 @@ struct SplitK : Scheduler {
   static_assert(Tile::tile_m <= max_wgmma_cols,
                 "a tile that is taller than one TMA box needs its cluster for multicast, so cannot split K");
   static constexpr bool splits_k = true;
-  using sum_type = typename Tile::sum_type;
+  using quad_type = Quad<typename Tile::sum_type>;
   static constexpr int quads = Tile::sums::size / 4;
 
   // The most warps' sums that one block receives.
@@ -29,11 +30,8 @@ struct SplitK : Scheduler {
     return most;
   }
 
-  struct alignas(16) Quad {
-    sum_type at[4];
-  };
   struct finish_block {
-    Quad received[most_received()][quads][32];
+    quad_type received[most_received()][quads][32];
   };
   struct scratch_block {
     kittens::semaphore sums_arrived[Tile::warps];
@@ -48,8 +46,6 @@ struct SplitK : Scheduler {
 
   PYTK_DEVICE static bool meets_to_reduce(const auto& c) { return c.shape.cluster.k > 1; }
 
-  // A vector store puts its first value in an even register, as wgmma does. `Promoted` swaps neighbours, so
-  // that a promoted total and its partial sum lie in different register banks and add at full rate.
   template <bool Promoted>
   PYTK_DEVICE static bool reduce(const auto& c, bool wanted, typename Tile::sums& sums, finish_block& block) {
     if (!meets_to_reduce(c)) return wanted;
@@ -65,7 +61,8 @@ struct SplitK : Scheduler {
       const uint32_t arrived = in_block(shared_address(&c.scratch.sums_arrived[warp]), owner);
 #pragma unroll
       for (int quad = 0; quad < quads; ++quad)
-        send<Promoted>(to + quad * 32 * sizeof(Quad), sums.at + 4 * quad, arrived);
+        send(to + quad * 32 * sizeof(quad_type), quad_type::template bits_of<Promoted>(sums.at + 4 * quad),
+             arrived);
       return false;
     }
     kittens::tma::cluster::wait(c.scratch.sums_arrived[warp], 0);
@@ -74,22 +71,19 @@ struct SplitK : Scheduler {
     for (int sender = first; sender < first + split.value - 1; ++sender) {
 #pragma unroll
       for (int quad = 0; quad < quads; ++quad) {
-        const Quad received = block.received[sender][quad][lane];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums.at[4 * quad + i] += received.at[i ^ Promoted];
+        const quad_type received = block.received[sender][quad][lane];
+        received.template add_to<Promoted>(sums.at + 4 * quad);
       }
     }
     return true;
   }
 
  private:
-  template <bool Promoted>
-  PYTK_DEVICE static void send(uint32_t to, const sum_type* four, uint32_t arrived) {
-    const auto word = [&](int i) { return reinterpret_cast<const uint32_t&>(four[i ^ Promoted]); };
+  PYTK_DEVICE static void send(uint32_t to, uint4 bits, uint32_t arrived) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
             "r"(to),
-        "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)), "r"(arrived)
+        "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(arrived)
         : "memory");
   }
 };

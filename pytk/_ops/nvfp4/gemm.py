@@ -49,7 +49,7 @@ def nvfp4_gemm(
     if isinstance(w, PackedNvfp4):
         if w_scale is not None:
             raise TypeError("w_scale must be None, since a w from pack_nvfp4 holds its own scales")
-        w, w_scale, w_shape = w._codes, w._scales, w._matrix_shape
+        w_scale, w_shape, w = w._scales, w._matrix_shape, w._codes
     elif isinstance(w, CodedTensor):
         w, w_shape = as_codes("w", w, w_scale), tuple(w.shape[-2:])
     return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,7 +13,7 @@ Call = Callable[[], object]
 
 ROUNDS = 7
 REST_SECONDS = 0.03
-ROTATED_BYTES = 150_000_000  # three times L2
+ROTATED_BYTES = 450_000_000  # nine times L2; with three, part of x survived there until its next turn
 _ENOUGH_CALLS, _ENOUGH_MICROSECONDS = 200, 1000
 
 
@@ -21,7 +21,9 @@ def sets_to_rotate(input_bytes: int) -> int:
     return min(math.ceil(ROTATED_BYTES / input_bytes), 1000)
 
 
-def capture(calls: Sequence[Call], least_microseconds: float) -> tuple[torch.cuda.CUDAGraph, int]:
+def capture(
+    calls: Sequence[Call], least_microseconds: float, pool: Any = None
+) -> tuple[torch.cuda.CUDAGraph, int]:
     """A graph of whole turns through `calls`, and its length. A call takes `least_microseconds` or more."""
     wanted = min(_ENOUGH_CALLS, math.ceil(_ENOUGH_MICROSECONDS / least_microseconds))
     turns = math.ceil(wanted / len(calls))
@@ -30,7 +32,7 @@ def capture(calls: Sequence[Call], least_microseconds: float) -> tuple[torch.cud
     # Not torch.cuda.graph, which empties the allocator's cache each time.
     with torch.cuda.stream(stream):
         calls[0]()
-        graph.capture_begin()
+        graph.capture_begin(pool)
         try:
             for call in list(calls) * turns:
                 call()
@@ -68,9 +70,12 @@ def race(
     least_microseconds: float,
     rounds: int = ROUNDS,
     rest: float = REST_SECONDS,
+    typical: Callable[[list[float]], float] = statistics.median,
 ) -> dict[Key, float]:
-    """Median microseconds a call, in bursts. Each contestant has one call for each input set."""
-    graphs = {name: capture(calls, least_microseconds) for name, calls in contestants.items()}
+    """Microseconds a call, in bursts. Each contestant has one call for each input set."""
+    # The graphs never run at once, so they can share the memory that their calls take.
+    pool = torch.cuda.graph_pool_handle()
+    graphs = {name: capture(calls, least_microseconds, pool) for name, calls in contestants.items()}
     names = list(graphs)
     samples: dict[Key, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -80,7 +85,7 @@ def race(
             torch.cuda.synchronize()
             time.sleep(rest)
             samples[name].append(_replay_microseconds(graph) / length)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: typical(times) for name, times in samples.items()}
 
 
 def sustained(calls: Sequence[Call], least_microseconds: float, seconds: float = 0.5) -> float:
