@@ -24,8 +24,8 @@ struct Workload {
   int groups;   // 0 for a dense GEMM; otherwise m counts the rows of all of them
   int max_sms;  // 0 for all
   int may_split_k;
-  int decodes_x;  // into the workspace first; `x` then describes the decoded values
-  int unused = 0;
+  int decodes_x;         // into the workspace first; `x` then describes the decoded values
+  int unused = 0;        // in place of padding
   ClusterShape cluster;  // all zeros, unless the call has set it
 
   static Workload of(const GemmCall& call, const Problem& problem, const GemmLayout& layout);
