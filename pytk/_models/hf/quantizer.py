@@ -178,13 +178,20 @@ class Loader(Saver):
             if layer.has_codes
             else self._store(layer, gathered(given))
         )
-        (placement,) = given.placements
+        placement, *others = given.placements
+        if others:
+            raise ValueError(
+                f"the tp_plan shards {layer.name} over several mesh dimensions, and pytk shards over one; "
+                "give it the plain colwise or rowwise style"
+            )
         split = Split(given.device_mesh, Shard(placement.dim - 1) if given.dim() == 3 else placement)
         try:
             convert(layer.module, split.share(whole), layer.like.dtype, layer.name)
         except ValueError as error:
             remedy = "use fewer ranks" + ", or name the layer in skip" * (self.selection is not None)
             raise ValueError(f"{layer.name}: {error}; {remedy}") from None
+        # transformers' styles read the whole layer's sizes here.
+        layer.module.out_features, layer.module.in_features = whole.shape
         local: QuantizedTensor = layer.module.weight.detach()
         layer.module._parameters["weight"] = as_parameter(
             spread(local, split.mesh, [split.placement], whole.shape)

@@ -145,7 +145,8 @@ def test_transformers_tp_plan_loads_runs_and_saves(scheme, is_quantized, mesh, d
     config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
     model = pytk.from_pretrained(folder / "in", scheme, distributed_config=config)
     layers = quantized_layers(model)
-    assert len(layers) == 8 and layers["model.layers.0.mlp.down_proj"].in_features == 512 // mesh.size()
+    down = layers["model.layers.0.mlp.down_proj"]
+    assert len(layers) == 8 and down.in_features == 512 == down.weight.to_local().shape[1] * mesh.size()
     assert error(logits(model), logits(quantized(whole, scheme))) < 0.08
     model.save_pretrained(folder / "out")
     dist.barrier()
