@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes, return_and_corr
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytk._formats.base import as_integers
-from pytk._tensor.callers import STATE_DICT_API, called_from
+from pytk._tensor.callers import DDP_START, STATE_DICT_API, called_from, caller
 from pytk._tensor.store import FLOAT_TYPES, Store
 from pytk._tensor.tensor import QuantizedTensor, check_new_values
 
@@ -122,6 +122,12 @@ def _(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
     store = target._store
     _check_frozen(target)
     if not isinstance(source, QuantizedTensor):
+        if target._is_whole() and (start := caller(*DDP_START)):
+            # DDP has sent the first rank's values in a bucket of floats. Quantised again, they could differ.
+            group, rank = start.f_locals["process_group"], start.f_locals["src"]
+            for part in store.parts.present().values():
+                torch.distributed.broadcast(as_integers(part), group=group, group_src=rank)
+            return target
         if source.element_size() == 1 and called_from(STATE_DICT_API):
             raise TypeError(cannot_broadcast(store.name))
         check_new_values(store.name, source)

@@ -62,6 +62,10 @@ def test_adapters_train_as_on_one_rank(wrapper, scheme, mesh, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ddp_starts_every_rank_from_the_first_ones_weights(scheme, dtype, mesh, device):
     first = pytk.nn.Linear(200, 136, device=device, dtype=dtype, scheme=scheme)
+    # As in a checkpoint, the scales are not those that quantising its values would give.
+    parts = first.weight.parts()
+    parts["data"].view(torch.uint8).bitwise_and_(0x33)
+    first.weight = torch.nn.Parameter(pytk.QuantizedTensor.from_parts(**parts), requires_grad=False)
     own = pytk.nn.Linear(200, 136, device=device, dtype=dtype, scheme=scheme)
     own = own if mesh.get_rank() else copy.deepcopy(first)
     assert_same_model(DistributedDataParallel(own).module, first)
