@@ -32,7 +32,11 @@ def check(monkeypatch, example, batches, m, n, b_rows, k, device, **drawn):
     c = torch.randn(batches, m, n, device=device).half().permute(1, 2, 0)
     data = (a[0], b[0], a[1], b[1], a[2], b[2], c)
     monkeypatch.setattr(pytk._ops.run, "repacked", lambda call: pytest.fail("an operand was copied"))
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     assert example.custom_kernel(data) is c
+    if device == "cuda" and example is gpu_mode_nvfp4_gemv:  # the GEMM decodes x into a workspace
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     torch.testing.assert_close(c, (a[3] @ b[3][:, :n].mT).permute(1, 2, 0).half(), rtol=1e-3, atol=1e-3)
 
 

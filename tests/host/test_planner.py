@@ -165,11 +165,11 @@ def test_large_problems_get_large_tiles_and_the_whole_card():
 
 def test_the_last_wave_leaves_little_of_the_card_idle():
     for m, n in [(4096, 2112), (2048, 2048), (1024, 4096), (3072, 2816), (2304, 1536), (777, 5120)]:
-        config = checked(PAIRINGS[0], m, n, 14336).configs()[0]
+        config = checked(PAIRINGS[0], m, n, 7168).configs()[0]
         stages_of_block = collections.Counter()
         for block, *_, k_iters in config.tasks():
             stages_of_block[block] += k_iters
-        assert 132 * max(stages_of_block.values()) * math.prod(config.tile) < 1.2 * m * n * 14336
+        assert 132 * max(stages_of_block.values()) * math.prod(config.tile) < 1.16 * m * n * 7168
 
 
 def test_few_tiles_split_k_unless_the_batch_must_not_matter():
@@ -181,7 +181,8 @@ def test_few_tiles_split_k_unless_the_batch_must_not_matter():
 def test_the_largest_problem_is_planned_without_overflow():
     plan = pytk.explain(pytk.fp8_gemm, meta(2**31 - 1024, 128), meta(256, 128))
     assert 0 < plan.grid <= 264
-    assert pytk.explain(pytk.fp8_gemm, meta(1, 2**31 - 1024), meta(1, 2**31 - 1024)).grid >= 8
+    plan = pytk.explain(pytk.fp8_gemm, meta(1, 2**31 - 1024), meta(1, 2**31 - 1024))
+    assert plan.stream_k and plan.grid == 32
 
 
 def test_explain_names_each_copy_and_its_reason():
