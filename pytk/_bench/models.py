@@ -31,10 +31,9 @@ TOKENS = (3, 48, 200, 600, 1500, 5000)
 WIDE = [(m, n, k) for index, (n, k) in enumerate(LAYERS.values()) for m in TOKENS[(index + 1) % 2 :: 2]]
 
 
-def unseen_shapes(seed: int, count: int = 48) -> list[tuple[int, int, int]]:
+def unseen_shapes(seed: int) -> list[tuple[int, int, int]]:
     """M is log-uniform from 1 to 8192. N and K are multiples of 128 from 1024 to 32768."""
     rng = random.Random(seed)
     return sorted(
-        (round(8192 ** rng.random()), 128 * rng.randint(8, 256), 128 * rng.randint(8, 256))
-        for _ in range(count)
+        (round(8192 ** rng.random()), 128 * rng.randint(8, 256), 128 * rng.randint(8, 256)) for _ in range(48)
     )

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pytk._build.catalog import Shape, dense_shapes
 
 _SLAB_BYTES, _SLOT_BYTES, _SHARED_BYTES = 128, 2048, 227 * 1024
-_WGMMA_SHAPES = "wgmma needs one side of 64, 128 or 192, and the other a multiple of 16 up to 256"
-_WGMMA_SHAPES += " (or, for M with float inputs, of 8 from 16)"
+_WGMMA_SHAPES = (
+    "wgmma needs one side of 64, 128 or 192, and the other a multiple of 16 up to 256"
+    " (or, for M with float inputs, of 8 from 16)"
+)
 _STAGES = range(2, 17)
 # For sums, by the number of consumer warpgroups.
 _REGISTERS = {1: 192, 2: 192, 3: 96}
