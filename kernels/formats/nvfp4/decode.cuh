@@ -12,7 +12,6 @@ namespace pytk::nvfp4 {
 // four words of them: neighbours, or for `ByWords` one of each segment. Codes past K give zeros.
 template <DType Type, bool ByWords>
 __global__ __launch_bounds__(decode_threads) void decode_rows(const __grid_constant__ DecodeGlobals g) {
-  follow_previous_kernel();
   for (int64_t at = int64_t{blockIdx.x} * decode_threads + threadIdx.x; at < g.shares;
        at += int64_t{gridDim.x} * decode_threads) {
     const int64_t line = at / g.row_shares;
@@ -21,6 +20,8 @@ __global__ __launch_bounds__(decode_threads) void decode_rows(const __grid_const
     const auto* codes =
         reinterpret_cast<const uint32_t*>(batch_start(g.codes, batch) + row * g.codes.row_stride);
     const uint8_t* scales = row_start(g.scales, batch, row);
+    // Only now, so that the divisions overlap the previous kernel.
+    follow_previous_kernel();
     uint32_t words[4], scale_bits[4], pairs[4][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
