@@ -16,8 +16,8 @@ from timed_calls import KINDS, Timed, make_call, short_name
 import pytk._C as _C
 from pytk._timing.candidates import input_sets, likeliest, time_configs
 
-# Larger problems take long to time, and have so many waves that the choice hardly matters.
-MOST_MULTIPLY_ADDS = 3e11
+# Larger problems take long to time, and the same few tiles suit them all.
+MOST_MULTIPLY_ADDS = 1e12
 
 
 def drawn_shapes(count: int, seed: str) -> list[str]:

@@ -18,12 +18,13 @@ TIMINGS = Path(__file__).resolve().parent / "timings"
 KINDS = {
     "e4m3": E4M3,
     "fast": E4M3,
-    "block": E4M3,  # x's scales are column-major, so TMA can fetch them where M allows
+    "block": E4M3,  # x's scales are column-major, so TMA can fetch them
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
     "int8": torch.int8,
     "int32": torch.int8,  # with no scales, and exact sums
     "nvfp4": torch.bfloat16,  # with prepacked weights
+    "both": torch.bfloat16,  # x and w in NVFP4's standard layout
 }
 
 
@@ -38,6 +39,9 @@ def make_call(kind: str, shape: str, device: str) -> Call:
 
     x, w = matrix(m), matrix(n)
     out, scale = x.new_empty(len(x), n, dtype=torch.bfloat16), partial(torch.rand, device=device)
+    if kind == "both":
+        (x, x_scale, _), (w, w_scale, _) = map(pytk.quantize_nvfp4, (x, w))
+        return call_of(pytk.nvfp4_gemm, x, w, out, x_scale=x_scale, w_scale=w_scale)
     if kind == "nvfp4":
         codes, w_scale, global_scale = pytk.quantize_nvfp4(w)
         return call_of(pytk.nvfp4_gemm, x, pytk.pack_nvfp4(codes, w_scale), out, global_scale=global_scale)

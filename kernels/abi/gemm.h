@@ -44,6 +44,8 @@ struct Feature {
     gate = 1 << 8,
     exact_integers = 1 << 9,
     x_is_vector = 1 << 10,
+    gathered_x = 1 << 13,     // a table says which row of x each row of the product takes
+    quantized_out = 1 << 14,  // the output gets group scales
     // These only say what the call's layout allows, so a kernel may ignore them.
     x_scales_fit_tma = 1 << 11,
     wide_loads = 1 << 12,  // 4-bit rows can be read 16 bytes at a time
@@ -91,7 +93,7 @@ struct GemmTraits {
   static constexpr int most_parts = 10, most_globals_bytes = 4096;
   bool swapped;     // w is wgmma's 64-row operand
   bool frees_late;  // wgmma runs on while the next stage is prepared
-  bool splits_k, streams_k;
+  bool splits_k, streams_k, keeps_lockstep;
   int globals_bytes, part_count;
   PartParams parts[most_parts];
 

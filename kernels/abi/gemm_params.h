@@ -44,6 +44,9 @@ struct WithStreamK : Params {
     StreamKWave wave;
     void* workspace;
     uint64_t token;  // what a raised flag holds
+    // For Lockstep: a word for each block, and the rounds in which all blocks have a task, or else 0.
+    uint32_t* progress;
+    int lockstep_waves;
   };
   int whole_waves;  // the wave's `round`
 };

@@ -9,7 +9,7 @@
 namespace pytk {
 
 // Raise this when a struct under abi/ changes, so that a stale unit is refused.
-inline constexpr int unit_abi_version = 6;
+inline constexpr int unit_abi_version = 7;
 
 struct GemmTraits;
 

@@ -63,7 +63,8 @@ struct gemm_template {
                       .swapped = Tile::swapped,
                       .frees_late = M::frees_late,
                       .splits_k = S::splits_k,
-                      .streams_k = S::streams_k};
+                      .streams_k = S::streams_k,
+                      .keeps_lockstep = S::keeps_lockstep};
     layout::list_params(traits);
     return traits;
   }
@@ -142,6 +143,7 @@ struct gemm_template {
       if (helper < 0) {
         X::locate(layout::of_x(args), args.state.x);
         W::locate(layout::of_w(args), args.state.w);
+        S::before_loads(layout::of_scheduler(args));
         return;
       }
       as_helper(args, helper,

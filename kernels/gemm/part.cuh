@@ -58,10 +58,12 @@ template <class Tile>
 struct SchedulerBase : PartBase<Tile> {
   using cursor = Nothing;        // in registers, from one task to the next
   using finish_block = Nothing;  // in shared memory over the stages, so only for a block's last task
-  static constexpr bool splits_k = false, streams_k = false;
+  static constexpr bool splits_k = false, streams_k = false, keeps_lockstep = false;
 
   // Whether `next` reads global memory. It is then slow, and must wait for the previous kernel.
   PYTK_DEVICE static bool reads_memory(const auto&) { return false; }
+  // The loading warp calls it before each task's first load.
+  PYTK_DEVICE static void before_loads(const auto&) {}
   // Each consumer warp of a cluster calls it before the cluster first meets.
   PYTK_DEVICE static void prepare(const auto&) {}
   // Whether `reduce` waits on the cluster's barrier, at which the producer's warps must then arrive too.

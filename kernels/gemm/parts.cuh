@@ -16,5 +16,6 @@
 #include "mainloop/scale_readers.cuh"
 #include "scheduler/dense.cuh"
 #include "scheduler/grouped.cuh"
+#include "scheduler/lockstep.cuh"
 #include "scheduler/split_k.cuh"
 #include "scheduler/stream_k.cuh"

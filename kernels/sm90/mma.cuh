@@ -75,13 +75,17 @@ struct SharedOperand {
   PYTK_DEVICE uint32_t k_step(int step) const { return word + step * (Transposed ? slab_bytes : 2); }
 };
 
-// Starts the product of one slab. It belongs inside run_wgmma.
+// Starts the product of one slab, in halves if it is too wide for one wgmma. It belongs inside run_wgmma.
 template <DType A, DType B, class T, int Cols, class OperandA, class OperandB>
 PYTK_DEVICE void multiply_slab(Fragment<T, Cols>& d, OperandA a, OperandB b, bool accumulate) {
+  constexpr int width = Cols / ceil_div(Cols, max_wgmma_cols);
 #pragma unroll
   for (int step = 0; step < slab_steps; ++step) {
-    wgmma<A, B, Cols>::template issue<OperandA::transposed, OperandB::transposed>(
-        d.at, a.k_step(step), b.k_step(step), accumulate || step > 0);
+#pragma unroll
+    for (int col = 0; col < Cols; col += width) {
+      wgmma<A, B, width>::template issue<OperandA::transposed, OperandB::transposed>(
+          d.at + col / 2, a.k_step(step), b.skip_rows(col).k_step(step), accumulate || step > 0);
+    }
   }
 }
 

@@ -68,6 +68,11 @@ _FLOATS = [*_COMMON, T128x208, T128x160, T128x80, *_ANY_M]
 _HALF = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
 _HALF += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
 _FAST = [*_HALF, T192x176]
+_HALF += [
+    _swapped(288, 128, stages=4, slots=1),
+    _swapped(272, 128, stages=4, slots=1),
+    _swapped(88, 192, stages=5, slots=1),
+]
 _PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
 _PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
 _INT8 = [*_COMMON, T64x64, S224x128]
@@ -78,6 +83,22 @@ _SCALED = [*_SCALED_WIDE, T128x224, T128x160, _swapped(96, 128, stages=6), T64x6
 _SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
 _SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
 _SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
+_SCALED_BY_COPY += [T128x160, Shape(64, 128, stages=8), Shape(64, 96, stages=10)]
+_SCALED_BY_COPY += [Shape(64, 64, stages=6, slots=1, blocks_per_sm=2)]
+_BLOCK_SCALED = [
+    _swapped(152, 128, stages=5),
+    _swapped(136, 128, stages=5),
+    _swapped(104, 128, stages=6),
+    _swapped(80, 128, stages=7, slots=1),
+    _swapped(80, 64, stages=5, slabs=2),
+    _swapped(64, 128, stages=4, slabs=2, slots=1),
+    _swapped(80, 192, stages=5, slots=1),
+    _swapped(48, 192, stages=6, slots=1),
+    _swapped(48, 256, stages=5, slots=1),
+    _swapped(32, 192, stages=3, slabs=2, slots=1),
+    _swapped(32, 256, stages=5, slots=1),
+    S16x64,
+]
 # Rarer calls get fewer shapes, which keeps the build short.
 _FEW = [T128x256, T128x64, S16x64_TWICE]
 _FEW_SCALED = [T128x224, S32x64_TWICE]
@@ -121,6 +142,7 @@ _MAINLOOPS = {
     "direct": "DirectMainloop",
     "promoted": "PromotedMainloop",
     "scaled": "ScaledMainloop",
+    "block_scaled": "BlockScaledMainloop",
     "scaled_by_copy": "TmaScaledMainloop",
     "decoded": "RegisterMainloop",
 }
@@ -130,6 +152,7 @@ _LOADERS = {
     "nvfp4words": "TmaXLoader<tile, KOrder::by_words>, nvfp4::WLoader<tile, KOrder::by_words>",
 }
 _GEMM_HEADERS = ("formats/nvfp4/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
+_LARGE_TILE = 128 * 176  # no smaller one is chosen for a GEMM of many long waves
 _ONE_TMA_BOX = 256  # a taller tile needs its cluster to load x, and so cannot split K
 
 
@@ -159,12 +182,14 @@ class GemmKernel:
         order = "transposed" if self.w_transposed else "k_major"
         scheduler = "DenseOrGroupedScheduler<tile>"
         scheduler = f"SplitK<{scheduler}>" if shape.tile_m <= _ONE_TMA_BOX else scheduler
+        scheduler = f"StreamK<{scheduler}>"
+        scheduler = f"Lockstep<{scheduler}>" if shape.tile_m * shape.tile_n >= _LARGE_TILE else scheduler
         scale = "ScalarScale" if shape.scalars_only else "Scale"
         return f"""
 namespace {self.name} {{
 using tile = Tile<TileShape{{{types}, {sizes}, WOrder::{order}, {shape.blocks_per_sm}}}>;
 using epilogue = Epilogue<tile, {scale}<tile>, Store<tile, {shape.slots}>>;
-using scheduler = StreamK<{scheduler}>;
+using scheduler = {scheduler};
 struct gemm : gemm_template<tile, scheduler, {loaders}, {_MAINLOOPS[self.mainloop]}<tile>, epilogue> {{}};
 const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 }}
@@ -188,6 +213,7 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
         "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", _PROMOTED),
         "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", _SCALED),
         "e4m3_scaled_by_copy": kernels("e4m3", "e4m3", "scaled_by_copy", _SCALED_BY_COPY),
+        "e4m3_block_scaled": kernels("e4m3", "e4m3", "block_scaled", _BLOCK_SCALED),
         "int8": kernels("int8", "int8", "direct", _INT8),
     }
     for half in ("fp16", "bf16"):

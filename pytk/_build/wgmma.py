@@ -20,7 +20,7 @@ def _wrapper(a: str, b: str, cols: int) -> str:
 template <>
 struct wgmma<DType::{a}, DType::{b}, {cols}> {{
   template <int TransposeA, int TransposeB, class T>
-  PYTK_DEVICE static void issue(T (&d)[{count}], uint32_t a, uint32_t b, bool accumulate) {{
+  PYTK_DEVICE static void issue(T* d, uint32_t a, uint32_t b, bool accumulate) {{
     asm volatile(
         "{{\\n.reg .b64 a, b;\\n.reg .pred p;\\n"
         "mov.b64 a, {{%{count}, {_HIGH_WORD}}};\\nmov.b64 b, {{%{count + 1}, {_HIGH_WORD}}};\\n"

@@ -184,17 +184,12 @@ Matrices place_matrices(const Tensor& tensor, int64_t batches, int64_t rows,
   return matrices;
 }
 
-std::optional<Matrices> GemmLayout::x_scales_by_slab() const {
+std::optional<Matrices> GemmLayout::x_scales_for_tma() const {
   const auto& [factors, k_stride, row_shift] = x.k_scales;
   if (factors.type != DType::fp32 || factors.row_stride != 1 || row_shift || !k_stride) return std::nullopt;
-  const Matrices scales{const_cast<void*>(factors.data),
-                        factors.type,
-                        factors.batch_stride ? batches : 1,
-                        ceil_div<int64_t>(x.data.cols, scale_group),
-                        m,
-                        factors.batch_stride,
-                        k_stride};
-  return scales.aligned() ? std::optional(scales) : std::nullopt;
+  const int64_t span = (batches - 1) * factors.batch_stride + (x.data.cols - 1) / scale_group * k_stride + m;
+  const Matrices scales{const_cast<void*>(factors.data), factors.type, 1, 1, span};
+  return scales.aligned() && span <= max_extent ? std::optional(scales) : std::nullopt;
 }
 
 GemmLayout lay_out(const GemmCall& call, const Problem& problem) {

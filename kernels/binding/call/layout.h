@@ -38,8 +38,8 @@ struct GemmLayout {
   // Until these are made, the fields above are good only for planning.
   Copies copies;
 
-  // x's group scales with a row for each 128 of K, if TMA can read them so.
-  std::optional<Matrices> x_scales_by_slab() const;
+  // x's group scales as one long row, if TMA can fetch a tile's from that.
+  std::optional<Matrices> x_scales_for_tma() const;
 };
 
 // The problem must not be empty. Without call.out, the output is taken to be contiguous.

@@ -70,7 +70,7 @@ std::optional<Config> with_stream_k(Config config, const Machine& machine, int p
   config.stream_k = *wave;
   config.clusters = wave->round ? room : wave->clusters();
   const int warps = wave->patches.value * config.cluster.size() * traits.accumulator_rows() / 16;
-  config.workspace_bytes = int64_t{warps} * wave->partials() * partial_bytes(traits.accumulator_cols());
+  config.partials_bytes = int64_t{warps} * wave->partials() * partial_bytes(traits.accumulator_cols());
   return config;
 }
 

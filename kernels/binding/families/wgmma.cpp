@@ -45,14 +45,18 @@ std::vector<ClusterShape> shapes_to_try(const GemmTraits& traits, const Workload
   return shapes;
 }
 
+// Of the square of the output that is as large as one wave.
+double wave_side(const Config& config) {
+  return std::sqrt(double(config.blocks()) * config.traits().tile_m * config.traits().tile_n);
+}
+
 // A wave reads least when it covers a square, so a band is as tall as that square. Fixed bands of 2, 4 and 16
 // rows measured between 4% slower and 0.5% faster.
 int choose_band(const Config& config) {
-  const GemmTraits& traits = config.traits();
-  const int patch_height = traits.tile_m * config.cluster.m,
+  const int patch_height = config.traits().tile_m * config.cluster.m,
             patch_rows = ceil_div(config.work.m, patch_height);
-  const double side = std::sqrt(double(config.blocks()) * traits.tile_m * traits.tile_n);
-  return ceil_div(patch_rows, std::max(1, int(std::lround(double(patch_rows) * patch_height / side))));
+  const double bands = double(patch_rows) * patch_height / wave_side(config);
+  return ceil_div(patch_rows, std::max(1, int(std::lround(bands))));
 }
 
 TileOrder tile_order(const Config& config) {
@@ -61,6 +65,15 @@ TileOrder tile_order(const Config& config) {
   return TileOrder::make(work.batches, ceil_div(work.m, traits.tile_m), ceil_div(work.n, traits.tile_n),
                          ceil_div(work.k, traits.tile_k), config.cluster, config.clusters,
                          choose_band(config));
+}
+
+// Blocks drift apart only over several waves. Each wait costs 1 to 2 us, which pays only where a wave's
+// inputs are well over the size of L2.
+int lockstep_waves(const Config& config) {
+  const GemmTraits& traits = config.traits();
+  const int waves = config.order.patches / config.clusters;
+  const double wave_bytes = 2 * wave_side(config) * config.work.k * size_of(traits.x.type);
+  return traits.keeps_lockstep && !config.work.groups && waves >= 3 && wave_bytes > 75e6 ? waves : 0;
 }
 
 // How many such clusters run at once.
@@ -80,6 +93,7 @@ class WgmmaFamily final : public Family {
     const GemmTraits& traits = *kernel.info.gemm;
     const auto add = [&](Config config) {
       config.order = tile_order(config);
+      config.lockstep_waves = lockstep_waves(config);
       config.microseconds = predict_microseconds(config, machine);
       to.push_back(config);
     };

@@ -84,7 +84,8 @@ class Prediction {
     const double multiplying = std::max(2 * cols, cols + 64);
     const bool copies_scales = traits.demands & Feature::x_scales_fit_tma;
     const double per_col = traits.accumulation != Accumulation::scaled || copies_scales ? 0
-                           : traits.swapped ? c.per_scaled_col
+                           : traits.supports & Feature::w_group_scales                  ? c.per_scaled_col
+                           : traits.swapped ? c.per_block_scaled_col
                                             : c.per_read_scale_col;
     const double between = c.per_stage / stage_slabs + decodes * c.decoding_latency + cols * per_col;
     const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
@@ -111,7 +112,7 @@ class Prediction {
     if (cluster.k > 1)
       return c.cluster_meeting + cluster.k * c.per_split_block +
              rows * cols * c.per_split_output * (1 - 1. / cluster.k);
-    return config.stream_k.partials() * c.per_partial + config.workspace_bytes / c.workspace_bytes_per_cycle;
+    return config.stream_k.partials() * c.per_partial + config.partials_bytes / c.workspace_bytes_per_cycle;
   }
 
   const Config& config;

@@ -18,10 +18,11 @@ struct CostConstants {
   double throttling = 0.358;  // it drops as more of the card's tensor cores are busy
 
   // One slab on one SM
-  double per_shared_row = 0.349;     // written to or read from shared memory
-  double per_stage = 277;            // a warpgroup's waits between stages
-  double per_scaled_col = 2.95;      // in a swapped tile, each column has its own scale along K
-  double per_read_scale_col = 0.96;  // in the others, helper warps that read scales delay the promotion
+  double per_shared_row = 0.349;      // written to or read from shared memory
+  double per_stage = 277;             // a warpgroup's waits between stages
+  double per_scaled_col = 2.95;       // in a swapped tile, each column has its own scale along K
+  double per_block_scaled_col = 1.5;  // less, where all rows share w's
+  double per_read_scale_col = 0.96;   // in the others, helper warps that read scales delay the promotion
   double per_decoded_row = 3.23;
   double decoding_latency = 253;
   double load_latency = 2720;

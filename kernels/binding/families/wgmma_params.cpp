@@ -41,9 +41,12 @@ GroupedParams grouped_params(const Launch& launch) { return {launch.config.order
 
 template <auto Make, class Params = WithStreamK<decltype(Make(std::declval<Launch>()))>>
 Params stream_k_params(const Launch& launch, typename Params::Maps& maps) {
-  const StreamKWave& wave = launch.config.stream_k;
-  if (wave.exists()) maps = {wave, launch.layout.workspace, next_stream_k_token()};
-  return {Make(launch), wave.round};
+  const Config& config = launch.config;
+  if (char* workspace = launch.layout.workspace; config.partials_bytes || config.lockstep_waves) {
+    maps = {config.stream_k, workspace, next_stream_k_token(),
+            reinterpret_cast<uint32_t*>(workspace + config.partials_bytes), config.lockstep_waves};
+  }
+  return {Make(launch), config.stream_k.round};
 }
 
 // How the blocks that share a K-major operand divide its tiles into boxes.
@@ -121,7 +124,7 @@ KScalesParams k_scales_params(const Launch& launch) {
 
 TmaKScalesParams tma_k_scales_params(const Launch& launch, TmaKScalesParams::Maps& maps) {
   maps.x =
-      encode_tensor_map(*launch.layout.x_scales_by_slab(), 1, launch.traits.tile_m + scale_box_slack, false);
+      encode_tensor_map(*launch.layout.x_scales_for_tma(), 1, launch.traits.tile_m + scale_box_slack, false);
   return {k_scales_params(launch)};
 }
 

@@ -19,9 +19,10 @@ struct Config {
   int threads, shared_bytes;  // of each block
   TileOrder order;
   StreamKWave stream_k;
-  int64_t workspace_bytes;  // for the kernel itself
-  double microseconds;      // predicted
-  bool is_tuned;            // pytk.tune chose it
+  int64_t partials_bytes;  // stream-K's share of the workspace
+  int lockstep_waves;
+  double microseconds;  // predicted
+  bool is_tuned;        // pytk.tune chose it
 
   const GemmTraits& traits() const { return *kernel->info.gemm; }
   // It differs among the candidates for one workload.

@@ -17,7 +17,10 @@ int64_t decoded_bytes(const Workload& work) {
 
 }  // namespace
 
-int64_t workspace_bytes(const Config& config) { return decoded_bytes(config.work) + config.workspace_bytes; }
+int64_t workspace_bytes(const Config& config) {
+  const int64_t progress_bytes = config.lockstep_waves ? config.blocks() * sizeof(uint32_t) : 0;
+  return decoded_bytes(config.work) + config.partials_bytes + progress_bytes;
+}
 
 void launch_gemm(const Device& device, CUstream stream, GemmLayout& layout, const Config& config) {
   if (const Workload& work = config.work; work.decodes_x) {

@@ -40,7 +40,7 @@ Features features_of(const GemmCall& call, const Problem& problem, const GemmLay
          has(bool(call.epilogue.addend), Feature::addend) | has(call.epilogue.gated, Feature::gate) |
          has(problem.out_type == DType::int32, Feature::exact_integers) |
          has(is_vector, Feature::x_is_vector) |
-         has(layout.x_scales_by_slab().has_value(), Feature::x_scales_fit_tma) |
+         has(layout.x_scales_for_tma().has_value(), Feature::x_scales_fit_tma) |
          has(is_vector && has_wide_rows(x) && has_wide_rows(w), Feature::wide_loads);
 }
 

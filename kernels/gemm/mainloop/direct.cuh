@@ -8,7 +8,7 @@ namespace pytk {
 
 template <class Tile>
 struct DirectMainloop : MainloopBase<Tile> {
-  static_assert(Tile::cols <= max_wgmma_cols, "one wgmma has at most 256 columns");
+  static_assert(Tile::cols <= max_wgmma_cols || Tile::swapped, "one wgmma has at most 256 columns");
   static constexpr Accumulation accumulation = Accumulation::direct;
   static constexpr int registers = Tile::sums::size;
   // A lone warpgroup has no other to fill the gap between its stages. Small tiles wait on their loads anyway.

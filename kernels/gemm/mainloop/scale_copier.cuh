@@ -9,10 +9,10 @@
 namespace pytk {
 
 template <class Tile>
-struct TmaScaledMainloop : ScaledMainloopBase<Tile, true> {
+struct TmaScaledMainloop : ScaledMainloopBase<Tile, true, false> {
   static_assert(!Tile::swapped && Tile::slabs == 1,
                 "it needs one slab a stage, and a tile that is not swapped");
-  using base = ScaledMainloopBase<Tile, true>;
+  using base = ScaledMainloopBase<Tile, true, false>;
   using base::w_count;
   using params = TmaKScalesParams;
   static constexpr Features demands = Feature::x_scales_fit_tma;
@@ -31,8 +31,7 @@ struct TmaScaledMainloop : ScaledMainloopBase<Tile, true> {
                                     kittens::semaphore& arrived) {
     typename base::SlabScales& to = c.scratch.ring[state.stage][0];
     if (elect_one()) {
-      const tma::Corner at{c.task.row & -scale_box_slack, c.task.k_begin + iter,
-                           c.params.x.factors.batch_stride ? c.task.batch : 0};
+      const tma::Corner at{int(base::first_scale(c, iter)) & -scale_box_slack};
       tma::load<false>(shared_address(to.x), c.maps.x, at, L2Policy::normal, shared_address(&arrived));
     }
     const unsigned turn = iter % 32u;

@@ -9,15 +9,15 @@
 
 namespace pytk {
 
-template <class Tile>
-struct ScaledMainloop : ScaledMainloopBase<Tile, false> {
-  using base = ScaledMainloopBase<Tile, false>;
+template <class Tile, bool WGroups>
+struct ReadScalesMainloop : ScaledMainloopBase<Tile, false, WGroups> {
+  using base = ScaledMainloopBase<Tile, false, WGroups>;
   using base::w_count;
   using params = KScalesParams;
   static constexpr int helper_warps = 3;
   // They hold scales across the scheduler's work, so they take a few more where the consumers can spare them.
   static constexpr int helper_registers =
-      base::helper_registers + 8 * (Tile::warps <= 8 && base::registers < 168);
+      base::helper_registers + 8 * (Tile::warps <= 8 && base::registers < (Tile::swapped ? 200 : 168));
   // Reads queue behind the stages' own loads, so they start about as many stages early as there are, where
   // the helpers' registers allow.
   static constexpr int turn_stages = Tile::tile_m + w_count > 192 ? 1 : std::max(1, (Tile::stages - 1) / 2);
@@ -125,5 +125,13 @@ struct ScaledMainloop : ScaledMainloopBase<Tile, false> {
     state.w.fetch(c.params.w, first_slab, c.params.slabs);
   }
 };
+
+// It takes every kind of scale that its tile can.
+template <class Tile>
+using ScaledMainloop = ReadScalesMainloop<Tile, Tile::swapped>;
+
+// Only for a w with block scales. A swapped tile then needs half as many products of scales.
+template <class Tile>
+using BlockScaledMainloop = ReadScalesMainloop<Tile, false>;
 
 }  // namespace pytk

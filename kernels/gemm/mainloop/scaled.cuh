@@ -4,8 +4,8 @@
 // Helper warps leave the scales as fp32 in a ring beside the stages, and a stage's own semaphores cover its
 // scales. scale_readers.cuh and scale_copier.cuh each add such helpers to this base.
 //
-// Operand a's rows each have their own scale. So do operand b's when the tile is swapped. Otherwise b is w
-// and must have block scales, which makes the promotion one FMA an element.
+// With block scales on w, a thread has few products of scales, and the promotion is one FMA an element. Only
+// a swapped tile can also take a scale for each row of w, which costs a product for each element.
 #pragma once
 
 #include <numeric>
@@ -14,19 +14,20 @@
 
 namespace pytk {
 
-// `ByTma` says that TMA fetches x's scales.
-template <class Tile, bool ByTma>
+// `ByTma` says that TMA fetches x's scales, and `WGroups` that each row of w may have its own.
+template <class Tile, bool ByTma, bool WGroups>
 struct ScaledMainloopBase : MainloopBase<Tile> {
+  static_assert(Tile::swapped || !WGroups, "only a swapped tile takes a scale for each row of w");
   using promotion = PromotedMainloop<Tile>;
   static constexpr Accumulation accumulation = Accumulation::scaled;
-  static constexpr Features supports = Tile::swapped ? Feature::w_group_scales : 0;
+  static constexpr Features supports = WGroups ? Feature::w_group_scales : 0;
   static constexpr int helper_registers = 56;
 
   // Rows of w that are sure to share a scale, wherever the tile starts. The ring holds one for each such run.
-  static constexpr int w_run = Tile::swapped ? 1 : std::gcd(Tile::tile_n / Tile::halves, scale_group);
+  static constexpr int w_run = WGroups ? 1 : std::gcd(Tile::tile_n / Tile::halves, scale_group);
   static constexpr int w_count = Tile::tile_n / w_run;
   // The up rows must start where a run does.
-  static constexpr bool pairs_runs = Tile::gated && !Tile::swapped;
+  static constexpr bool pairs_runs = Tile::gated && !WGroups;
   static constexpr int n_multiple = pairs_runs ? 2 * w_run : 1;
 
   static constexpr int col_count = Tile::swapped ? Tile::cols / 4 : w_count;
@@ -40,7 +41,9 @@ struct ScaledMainloopBase : MainloopBase<Tile> {
   };
   struct consumer_state {
     int stage = 0;
-    int rows_before;  // in the ring, ahead of the tile's first
+    // How many of x's scales lie in the ring ahead of the tile's first: a byte for each of the next four
+    // slabs, after which they repeat.
+    uint32_t leads;
   };
 
   PYTK_DEVICE static int next(int stage) { return stage == Tile::stages - 1 ? 0 : stage + 1; }
@@ -57,26 +60,42 @@ struct ScaledMainloopBase : MainloopBase<Tile> {
   }
 
   PYTK_DEVICE static void begin(const auto& c, consumer_state& state) {
-    state.rows_before = ByTma ? unsigned(c.task.row) % scale_box_slack : 0;
+    state.leads = 0;
+#pragma unroll
+    for (int iter = 0; iter < ByTma * scale_box_slack; ++iter)
+      state.leads |= first_scale(c, iter) % scale_box_slack << 8 * iter;
+  }
+
+  // The index in memory of x's scale for the tile's first row.
+  PYTK_DEVICE static unsigned first_scale(const auto& c, int iter) {
+    const KScales& x = c.params.x;
+    return c.task.batch * unsigned(x.factors.batch_stride) + (c.task.k_begin + iter) * unsigned(x.k_stride) +
+           c.task.row;
   }
 
   PYTK_DEVICE static void skip(consumer_state& state) { state.stage = next(state.stage); }
 
+  // Holding these reads back until the wgmma had been issued measured no faster.
   PYTK_DEVICE static void step(const auto& c, consumer_state& state, typename Tile::sums& sums,
                                typename Tile::operand_a a, typename Tile::operand_b b, auto release) {
     float of_row[Tile::slabs][2], of_col[Tile::slabs][col_count];
-    const int row = state.rows_before + threadIdx.x / 32 * 16 + kittens::laneid() / 4,
+    const int row = state.leads % 256 + threadIdx.x / 32 * 16 + kittens::laneid() / 4,
               col = kittens::laneid() % 4 * 2;
 #pragma unroll
     for (int slab = 0; slab < Tile::slabs; ++slab) {
       const SlabScales& scales = c.scratch.ring[state.stage][slab];
-      const float* rows = Tile::swapped ? scales.w : scales.x;
-      of_row[slab][0] = rows[row], of_row[slab][1] = rows[row + 8];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        of_row[slab][i] = !Tile::swapped ? scales.x[row + 8 * i]
+                          : WGroups      ? scales.w[row + 8 * i]
+                                         : scales.w[run_of_col(16 * c.warp) + pairs_runs * i];
+      }
 #pragma unroll
       for (int i = 0; i < col_count; ++i)
         of_col[slab][i] = Tile::swapped ? scales.x[i / 2 * 8 + col + i % 2] : scales.w[i];
     }
     state.stage = next(state.stage);
+    state.leads = ByTma ? __funnelshift_r(state.leads, state.leads, 8) : 0;
     promotion::promote(sums, a, b, release, [&](float total, float partial, int slab, int i) {
       const float col_scale = of_col[slab][Tile::swapped ? i / 4 * 2 + i % 2 : run_of_col(i / 4 * 8)];
       return __fmaf_rn(partial, __fmul_rn(of_row[slab][i / 2 % 2], col_scale), total);
