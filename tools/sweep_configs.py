@@ -14,6 +14,7 @@ import torch
 from timed_calls import KINDS, Timed, make_call, short_name
 
 import pytk._C as _C
+from pytk._ops.run import repacked
 from pytk._timing.candidates import input_sets, likeliest, time_configs
 
 # Larger problems take long to time, and the same few tiles suit them all.
@@ -36,7 +37,7 @@ def drawn_shapes(count: int, seed: str) -> list[str]:
 
 def time_shape(kind: str, shape: str, most: int) -> Timed:
     """The `most` best-predicted configs, in the planner's order."""
-    call = make_call(kind, shape, "cuda")
+    call = repacked(make_call(kind, shape, "cuda"))
     configs = likeliest(_C._CheckedGemm(call).configs(), most)
     times = time_configs(input_sets(call), configs)
     microseconds = {short_name(config): float(f"{t:.4g}") for config, t in zip(configs, times, strict=True)}

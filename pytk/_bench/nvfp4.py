@@ -58,10 +58,9 @@ def _humming_call(x: torch.Tensor, w: Operand) -> Callable[[], torch.Tensor]:
         {"weight": w.codes.view(torch.int32), "weight_scale": w.scale, "weight_scale_2": w.global_scale[None]}
     )
     layer.transform()
-    # Humming's own choice for this M. Left to itself, it would first compile its choices for every other M.
-    choices = peers.humming().tune.get_heuristics_config(layer.humming_config)
-    chosen = [choice for choice in choices if choice[0] < len(x) <= choice[1]]
-    return partial(layer, x, x.new_empty(len(x), len(w.codes)), tuning_config=chosen)
+    return partial(
+        layer, x, x.new_empty(len(x), len(w.codes)), tuning_config=peers.humming_choice(layer, len(x))
+    )
 
 
 def _contest(contestants: dict[str, Calls], x: torch.Tensor, weights: Sequence[Operand]) -> Contest:

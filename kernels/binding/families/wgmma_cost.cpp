@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "binding/families/wgmma.h"
+#include "binding/formats/format.h"
 
 namespace pytk {
 namespace {
@@ -48,8 +49,12 @@ class Prediction {
     const double first =
         whole ? waves_us(config.clusters, whole * k_iters, patches - left, whole - !left) : 0;
     if (!stream.exists()) return first + (left ? waves_us(left, k_iters, left, 0) : 0);
-    return first + waves_us(stream.clusters(), stream.owner_iters, left, 0) *
-                       (1 + (stream.spares > 0) * c.spares_delay);
+    const double owners = waves_us(stream.clusters(), stream.owner_iters, left, 0);
+    if (!stream.spares) return first + owners;
+    const double turns = ceil_div(stream.patches.value, stream.spares);
+    const double spares = turns * (owners * stream.spare_iters / stream.owner_iters +
+                                   (c.per_spare_turn + rows * cols * c.per_sent_output) / c.cycles_per_us);
+    return first + std::max(owners * (1 + c.spares_delay), spares);
   }
 
   // So many clusters each take so many stages, and between them do so many patches.
@@ -57,13 +62,14 @@ class Prediction {
     const double blocks = clusters * cluster.size();
     const int per_sm = clusters > machine.resident[1][cluster.size()] ? 2 : 1;
     // About half of an epilogue hides behind the other warpgroup's wgmma.
-    const double cycles = stages * stage_slabs * slab_cycles(blocks, per_sm) +
-                          epilogues * (c.between_tiles + epilogue_cycles() / 2);
+    const double between_tiles =
+        c.between_tiles + epilogue_cycles() / 2 + (work.groups > 1) * cols * c.per_ragged_col;
+    const double cycles = stages * stage_slabs * slab_cycles(blocks, per_sm) + epilogues * between_tiles;
     // Where there is room for the next call's blocks too, they are spread evenly.
     const bool is_spread = per_sm < config.kernel->info.blocks_per_sm;
     const double excess = is_spread ? 0 : std::min(1., machine.sms * per_sm / blocks - 1);
-    const double memory_us =
-        done / patches * memory_bytes() / machine.bytes_per_us * (1 + c.imbalance * excess);
+    const double memory_us = done / patches * memory_bytes() / machine.bytes_per_us *
+                             (1 + c.imbalance * excess + (per_sm > 1) * c.shared_sm);
     return soft_max(cycles / c.cycles_per_us, memory_us);
   }
 
@@ -79,13 +85,14 @@ class Prediction {
     const double shared = (rows / 64 * (64 * !decodes + cols) + x_rows + w_rows) * c.per_shared_row;
     const double fetched_rows = x_rows / cluster.n + w_rows / cluster.m;
     const double units =
-        soft_max(tensor, shared, decodes * rows * c.per_decoded_row, fetched_rows * link_cycles);
+        soft_max(tensor, shared, decodes * rows * c.per_decoded_row + gathers * rows * c.per_gathered_row,
+                 fetched_rows * link_cycles);
 
-    const double multiplying = std::max(2 * cols, cols + 64);
+    // Another warpgroup's wgmma covers this one's.
+    const double multiplying = rows > 64 ? 0 : std::max(2 * cols, cols + 64);
     const bool copies_scales = traits.demands & Feature::x_scales_fit_tma;
     const double per_col = traits.accumulation != Accumulation::scaled || copies_scales ? 0
-                           : traits.supports & Feature::w_group_scales                  ? c.per_scaled_col
-                           : traits.swapped ? c.per_block_scaled_col
+                           : traits.swapped ? c.per_scaled_col
                                             : c.per_read_scale_col;
     const double between = c.per_stage / stage_slabs + decodes * c.decoding_latency + cols * per_col;
     const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
@@ -96,10 +103,12 @@ class Prediction {
 
   double memory_bytes() const {
     const auto with_rereads = [&](double bytes, double readers) {
-      return bytes * (1 + c.rereading * (1 - 1 / readers));
+      return bytes * (1 + (work.groups > 1 ? c.group_rereading : c.rereading) * (1 - 1 / readers));
     };
     return c.exposed_output * work.out_bytes() + with_rereads(work.x_bytes(), patch_cols) +
-           with_rereads(work.w_bytes(), patch_rows / work.w_matrices()) * (1 + c.short_reads / stage_slabs);
+           with_rereads(work.w_bytes(), patch_rows / work.w_matrices()) *
+               (1 + c.short_reads / stage_slabs +
+                has_coded_rows * c.short_coded_reads / (stage_slabs * stage_slabs));
   }
 
   double epilogue_cycles() const {
@@ -112,7 +121,8 @@ class Prediction {
     if (cluster.k > 1)
       return c.cluster_meeting + cluster.k * c.per_split_block +
              rows * cols * c.per_split_output * (1 - 1. / cluster.k);
-    return config.stream_k.partials() * c.per_partial + config.partials_bytes / c.workspace_bytes_per_cycle;
+    return config.stream_k.partials() * (c.per_partial + rows * cols * c.per_added_output) +
+           config.stream_k.exists() * (c.stream_start + has_coded_rows * c.coded_stream_start);
   }
 
   const Config& config;
@@ -124,6 +134,8 @@ class Prediction {
 
   const double rows = traits.accumulator_rows(), cols = traits.accumulator_cols();
   const double stage_slabs = traits.tile_k * size_of(traits.x.type) / slab_bytes;
+  const bool has_coded_rows = traits.w.decoded && !work.w.format->is_tiled(work.w.variant),
+             gathers = has_coded_rows && PlainVariant(work.x.variant) != PlainVariant::by_words;
   // The rows of patches are those of all batches or groups.
   const double patches = expected_patches(config), patch_cols = ceil_div(work.n, traits.tile_n* cluster.n),
                patch_rows = patches / patch_cols;

@@ -63,9 +63,11 @@ struct Chunks {
 
   // Stores filled slots, by the warp's own threads where TMA cannot. `blank` stores zeros in their
   // place.
-  __device__ __noinline__ static void store_near_edge(const StoreParams& to, const CUtensorMap& map,
+  __device__ __noinline__ static void store_near_edge(const StoreParams& params, const CUtensorMap& map,
                                                       tma::Corner warp_at, int first, int end, int end_row,
                                                       int n, uint32_t slot, bool blank) {
+    // Through the reference, each store would make the compiler read these again.
+    const StoreParams to = params;
 #pragma unroll 1
     for (int index = first; index < end; ++index, slot += slot_bytes) {
       const tma::Corner at = corner(warp_at, index);
@@ -112,12 +114,27 @@ struct Chunks {
   PYTK_DEVICE static void copy(bits* corner, const Output& out, int rows, int cols, uint32_t slot) {
     constexpr unsigned width = sizeof(Unit) / Bytes, across = out_cols / width;
     const int64_t row_stride = out.row_stride, col_stride = out.col_stride;
+    const auto place = [&](int row, int col) {
+      return reinterpret_cast<Unit*>(corner + row * row_stride + col * col_stride);
+    };
+    if constexpr (width > 1) {
+      // A lane keeps its column, and has two loads in flight.
+      constexpr int step = 32 / across;
+      const int col = kittens::laneid() % across * width;
+      if (col >= cols) return;
 #pragma unroll 1
-    for (int index = kittens::laneid(); index < rows * int(across); index += 32) {
-      const int row = index / across, col = index % across * width;
-      if (col < cols)
-        __stwb(reinterpret_cast<Unit*>(corner + row * row_stride + col * col_stride),
-               element<Unit>(slot + offset(row, col)));
+      for (int row = kittens::laneid() / across; row < rows; row += 2 * step) {
+        const Unit first = element<Unit>(slot + offset(row, col)),
+                   second = element<Unit>(slot + offset(min(row + step, out_rows - 1), col));
+        __stwb(place(row, col), first);
+        if (row + step < rows) __stwb(place(row + step, col), second);
+      }
+    } else {
+#pragma unroll 1
+      for (int index = kittens::laneid(); index < rows * int(across); index += 32) {
+        const int row = index / across, col = index % across;
+        if (col < cols) __stwb(place(row, col), element<Unit>(slot + offset(row, col)));
+      }
     }
   }
 
