@@ -5,6 +5,7 @@ import torch
 
 _cuda_version: int
 _gate_run: int
+_max_experts: int
 _scale_group: int
 _op_types: dict[str, str]
 
@@ -81,6 +82,20 @@ def _quantize_two_level(
 ) -> None: ...
 def _dequantize_two_level(
     format: str, wide: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor, global_scale: torch.Tensor
+) -> None: ...
+def _launch_moe(launch: tuple[Any, ...]) -> list[list[_Copy]]: ...
+def _explain_moe(launch: tuple[Any, ...]) -> tuple[int, list[str], list[_Config], int, list[list[_Copy]]]: ...
+def _check_out(out: torch.Tensor, inputs: list[tuple[str, torch.Tensor]]) -> None: ...
+def _choose_top_k(
+    logits: torch.Tensor,
+    choice_bias: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    groups: int,
+    top_groups: int,
+    is_sigmoid: bool,
+    normalizes: bool,
+    scale: float,
 ) -> None: ...
 def _transpose(source: torch.Tensor, target: torch.Tensor) -> None: ...
 def _check_plan_memory(d: torch.Tensor, c: torch.Tensor | None, /, **other_inputs: Any) -> None: ...

@@ -9,6 +9,8 @@ from pytk._models.checkpoint.load import load_checkpoint
 from pytk._models.convert import quantize_model
 from pytk._models.hf import _new_saver as _new_saver
 from pytk._models.hf import from_pretrained
+from pytk._moe.layer import moe
+from pytk._moe.route import route
 from pytk._ops.explain import Explanation, explain
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
 from pytk._ops.nvfp4.gemm import nvfp4_gemm, nvfp4_gemv
@@ -41,6 +43,7 @@ __all__ = [
     "grouped_gemm",
     "load_checkpoint",
     "load_kernel",
+    "moe",
     "nn",
     "nvfp4_gemm",
     "nvfp4_gemv",
@@ -49,6 +52,7 @@ __all__ = [
     "quantize_model",
     "quantize_nvfp4",
     "quantize_weight",
+    "route",
     "to_blocked_scales",
     "tune",
 ]

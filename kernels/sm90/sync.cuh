@@ -62,4 +62,8 @@ PYTK_DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// For a kernel that needs nothing of the one before it, which must itself have called the above. It calls
+// that too before it ends, so that the next kernel waits for both.
+PYTK_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
 }  // namespace pytk

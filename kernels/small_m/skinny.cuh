@@ -11,6 +11,7 @@
 #include "../abi/description.h"
 #include "../abi/small_m.h"
 #include "../sm90/convert.cuh"
+#include "../sm90/cp_async.cuh"
 #include "../sm90/factors.cuh"
 #include "../sm90/mma.cuh"
 #include "../sm90/sync.cuh"
@@ -27,11 +28,6 @@ constexpr int skinny_stages(int pieces) { return pieces > 2 ? 3 : 4; }
 template <class Weights>
 constexpr int skinny_stage_bytes(int pieces, int tokens) {
   return tokens * slab_bytes + pieces * (piece_code_bytes + Weights::scale_bytes);
-}
-
-// Copies 16 bytes, of which those past `bytes` become zeros.
-PYTK_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 // A lane's part in filling its warp's ring. A stage holds a slab of x, then the pieces' codes and scales.

@@ -11,6 +11,7 @@ from pytk._bench.dense import fp8, half, int8
 from pytk._bench.grouped import grouped
 from pytk._bench.llama import llama_block
 from pytk._bench.models import WIDE, unseen_shapes
+from pytk._bench.moe import MODELS, ROUTERS, TOKENS, moe, route
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
 
@@ -81,6 +82,27 @@ _FIXED = [
     Suite("square-fp16", "fp16", SQUARE, partial(half, dtype=torch.float16, with_floor=True)),
     Suite("square-int8", "int8 to int32", SQUARE, partial(int8, with_floor=True)),
     Suite("grouped", "FP8 experts with uneven loads, block scales", GROUPED, grouped, axes="G,mean M,N,K"),
+    Suite(
+        "moe-block",
+        "a whole layer of experts, as fp8-block",
+        [(tokens, *model) for model in MODELS.values() for tokens in TOKENS],
+        partial(moe, scheme="fp8-block"),
+        axes="T,E,top-k,H,I",
+    ),
+    Suite(
+        "moe-bf16",
+        "a whole layer of Qwen3-30B's experts, in bf16",
+        [(tokens, *MODELS["Qwen3-30B"]) for tokens in TOKENS],
+        partial(moe, scheme=None),
+        axes="T,E,top-k,H,I",
+    ),
+    Suite(
+        "route",
+        "the routers of Qwen3-30B and DeepSeek-V3",
+        [(tokens, *router) for router in ROUTERS for tokens in (1, 16, 256)],
+        route,
+        axes="T,E,H",
+    ),
     *(
         Suite(
             f"quantize-{name}",

@@ -68,11 +68,7 @@ _FLOATS = [*_COMMON, T128x208, T128x160, T128x80, *_ANY_M]
 _HALF = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
 _HALF += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
 _FAST = [*_HALF, T192x176]
-_HALF += [
-    _swapped(288, 128, stages=4, slots=1),
-    _swapped(272, 128, stages=4, slots=1),
-    _swapped(88, 192, stages=5, slots=1),
-]
+_HALF += [_swapped(288, 128, stages=4, slots=1), _swapped(272, 128, stages=4, slots=1)]
 _PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
 _PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
 _INT8 = [*_COMMON, T64x64, S224x128]
@@ -83,18 +79,13 @@ _SCALED = [*_SCALED_WIDE, T128x224, T128x160, _swapped(96, 128, stages=6), T64x6
 _SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
 _SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
 _SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
-_SCALED_BY_COPY += [T128x160, Shape(64, 128, stages=8), Shape(64, 96, stages=10)]
-_SCALED_BY_COPY += [Shape(64, 64, stages=6, slots=1, blocks_per_sm=2)]
+_SCALED_BY_COPY += [T128x160, Shape(64, 128, stages=8)]
+# The wide ones serve experts with few rows each, whose K may be too short to hide a narrow tile's start.
 _BLOCK_SCALED = [
-    _swapped(152, 128, stages=5),
     _swapped(136, 128, stages=5),
-    _swapped(104, 128, stages=6),
-    _swapped(80, 128, stages=7, slots=1),
-    _swapped(80, 64, stages=5, slabs=2),
     _swapped(64, 128, stages=4, slabs=2, slots=1),
     _swapped(80, 192, stages=5, slots=1),
     _swapped(48, 192, stages=6, slots=1),
-    _swapped(48, 256, stages=5, slots=1),
     _swapped(32, 192, stages=3, slabs=2, slots=1),
     _swapped(32, 256, stages=5, slots=1),
     S16x64,
@@ -277,6 +268,45 @@ def _small_m_source() -> str:
     return _unit_source(headers, [f'add_gemm<{launch}>("{name}")' for name, launch in launches.items()])
 
 
+def _moe_source() -> str:
+    additions = [
+        'add_kernel<sort_pairs>("sort_pairs", sort_threads, 8 * max_experts)',
+        'add_kernel<choose_top_k>("choose_top_k", 32 * top_k_warps, 12 * max_experts)',
+    ]
+    for short, name, cuda_type in (("fp16", "float16", "half"), ("bf16", "bfloat16", "nv_bfloat16")):
+        strips = {
+            name: f"PlainStrip<DType::{short}>",
+            "float8_e4m3fn": "PlainStrip<DType::e4m3>",
+            "int8": "PlainStrip<DType::int8>",
+            "nvfp4": f"PieceStrip<nvfp4::Pieces, DType::{short}>",
+        }
+        additions += [
+            f'add_kernel<prepare_rows<{cuda_type}>>("prepare_rows_{name}", most_row_threads)',
+            f'add_kernel<combine_rows<{cuda_type}>>("combine_rows_{name}", combine_threads)',
+            *(
+                f'add_kernel<few_tokens<{strip}, {cuda_type}>>("few_tokens_{weights}_{name}", '
+                "32 * few_tokens_warps, few_tokens_most_bytes)"
+                for weights, strip in strips.items()
+            ),
+        ]
+    headers = "formats/nvfp4/w_loader.cuh", "moe/few_tokens.cuh", "moe/sort.cuh", "moe/top_k.cuh"
+    return _unit_source(headers, additions)
+
+
+def _fused_experts_source() -> str:
+    source = _head("moe/fused_gemm.cuh", "unit.cuh")
+    for type, template in (("e4m3", "fp8"), ("fp16", "16_bit"), ("bf16", "16_bit")):
+        for kind, gathers in (("fused", "false"), ("gathered", "true")):
+            name = f"gemm_{type}_{type}_{kind}_128x256"
+            source += f"""
+namespace {name} {{
+struct gemm : fused_{template}_gemm<DType::{type}, {gathers}> {{}};
+const bool added = add_gemm<GemmLaunch<gemm>>("{name}");
+}}
+"""
+    return source
+
+
 def _unit_source(headers: tuple[str, ...], additions: list[str]) -> str:
     added = "".join(f"    {addition},\n" for addition in additions)
     return _head(*headers, "unit.cuh") + f"const bool added[] = {{\n{added}}};\n"
@@ -294,4 +324,9 @@ def gemm_source(kernels: list[GemmKernel], wrapper: str = "std::type_identity_t"
 def builtin_sources() -> dict[str, str]:
     """Source files by name. Each costs seconds before its first kernel, so they are few."""
     sources = {f"gemm_{name}": gemm_source(kernels) for name, kernels in _gemm_sources().items()}
-    return sources | {"rowwise": _rowwise_source(), "small_m": _small_m_source()}
+    return sources | {
+        "rowwise": _rowwise_source(),
+        "small_m": _small_m_source(),
+        "moe": _moe_source(),
+        "fused_experts": _fused_experts_source(),
+    }

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from pytk._ops.call import Call
 from pytk._ops.checks import check_device, check_tensor
 from pytk._ops.plain import GROUP
 
@@ -42,6 +43,8 @@ class Format(ABC):
     # The stored tensors of two weights can stand side by side if the first has a multiple of this many
     # columns.
     stored_columns: int
+    # The granularity to which it quantises activations, or None where they stay in 16 bits.
+    activations: str | None = None
 
     @abstractmethod
     def empty(self, shape: Sequence[int], device: torch.device | str) -> Parts:
@@ -63,14 +66,34 @@ class Format(ABC):
         """`x @ weight.T + bias` in x's type, for two-dimensional x and weight."""
 
     @abstractmethod
+    def weight_keywords(self, parts: Parts, n: int, k: int) -> Call:
+        """The weight's share of a GEMM call."""
+
+    @abstractmethod
+    def input_keywords(self, x: torch.Tensor) -> Call:
+        """The share of a float x."""
+
+    @abstractmethod
     def _pack_into(self, parts: Parts, plain: Parts) -> None: ...
 
     @abstractmethod
     def _quantize_into(self, parts: Parts, matrix: torch.Tensor) -> None: ...
 
+    def like(self, shape: Sequence[int], global_scale: Any) -> Parts:
+        """The stored layout on the meta device. A stack's `global_scale` may have one for each row."""
+        parts = self.empty(shape, "meta")
+        by_rows = parts.global_scale is not None and has_row_factors(global_scale, shape)
+        return (
+            parts._replace(global_scale=torch.empty(shape[:2], dtype=torch.float32, device="meta"))
+            if by_rows
+            else parts
+        )
+
     def pack(self, plain: Parts, shape: Sequence[int]) -> Parts:
         """From the plain layout to new tensors in the stored one."""
-        parts = self.empty(shape, plain.data.device)
+        parts = self.like(shape, plain.global_scale).map(
+            lambda part: torch.empty_like(part, device=plain.data.device)
+        )
         if not plain.data.is_meta:
             self._pack_into(parts, plain)
         return parts
@@ -90,6 +113,11 @@ class Format(ABC):
             for part, step in zip(parts[:2], self.stored_rows, strict=True)
         )
         return parts._replace(data=data, scale=scale)
+
+
+def has_row_factors(global_scale: object, shape: Sequence[int]) -> bool:
+    """Experts whose gate and up projection were quantised apart have a second level of scales for each."""
+    return len(shape) == 3 and shape[1] > 1 and getattr(global_scale, "shape", None) == tuple(shape[:2])
 
 
 def matrices(parts: Parts, shape: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Parts]]:

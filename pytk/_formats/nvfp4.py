@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from pytk._formats.base import Format, Parts, check_data, check_scale, matrices, row_ranges
+from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES
 from pytk._ops.nvfp4.gemm import prepacked_gemm
 from pytk._ops.nvfp4.layouts import BLOCK, CODE_TYPES, SCALE_TYPE, check_k, round_up
@@ -20,6 +21,10 @@ def _padded(t: torch.Tensor) -> torch.Tensor:
 def _packed(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None) -> Parts:
     state = pack_nvfp4(codes, scales).state_dict()
     return Parts(state["codes"], state["scales"], global_scale)
+
+
+def _as_columns(global_scale: torch.Tensor, dims: int) -> torch.Tensor:
+    return global_scale.view(*global_scale.shape, *[1] * (dims - global_scale.dim()))
 
 
 class Nvfp4(Format):
@@ -40,6 +45,7 @@ class Nvfp4(Format):
         check_scale("scale", plain.scale, data, (SCALE_TYPE,), [(*data.shape[:-1], k // BLOCK)])
         if plain.global_scale is not None:
             shapes = [data.shape[:-2], (*data.shape[:-2], 1), (*data.shape[:-2], 1, 1), (1,), ()]
+            shapes += [data.shape[:2]] * (data.dim() == 3)
             check_scale("global_scale", plain.global_scale, data, WIDE_TYPES, shapes)
         return (*data.shape[:-1], k)
 
@@ -51,11 +57,24 @@ class Nvfp4(Format):
     def dequantize(self, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         codes, scales, factor = self.unpack(parts, shape)
         assert factor is not None
-        return dequantize_nvfp4(codes, scales, factor[..., None, None], dtype)[..., : shape[-1]]
+        return dequantize_nvfp4(codes, scales, _as_columns(factor, len(shape)), dtype)[..., : shape[-1]]
 
     def multiply(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, n: int) -> torch.Tensor:
-        narrow = _padded(x.bfloat16() if x.dtype == torch.float32 else x)
+        narrow = self.input_keywords(x)["x"]
         return prepacked_gemm(narrow, *parts, bias, x.dtype, (n, narrow.shape[-1]))
+
+    def weight_keywords(self, parts: Parts, n: int, k: int) -> Call:
+        assert parts.global_scale is not None
+        return {
+            "w": parts.data,
+            "w_scale": parts.scale,
+            "global_scale": _as_columns(parts.global_scale, parts.data.dim()),
+            "w_format": self.scheme,
+            "w_shape": (n, round_up(k, BLOCK)),
+        }
+
+    def input_keywords(self, x: torch.Tensor) -> Call:
+        return {"x": _padded(x.bfloat16() if x.dtype == torch.float32 else x)}
 
     def _pack_into(self, parts: Parts, plain: Parts) -> None:
         assert parts.global_scale is not None

@@ -8,6 +8,10 @@ import torch
 class CodedTensor(torch.Tensor):
     """The base of `pytk.QuantizedTensor`, by which the calls below it recognise one."""
 
+    def _grouped_keywords(self, x: torch.Tensor, x_scale: Any) -> dict[str, Any]:
+        """Its share of a grouped GEMM's call, and that of a float x, which is quantised to suit it."""
+        raise NotImplementedError
+
 
 @torch.library.custom_op("pytk::codes", mutates_args=())
 def _codes(weight: torch.Tensor) -> torch.Tensor:

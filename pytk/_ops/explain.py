@@ -26,10 +26,15 @@ class Explanation:
     stream_k: bool = False  # whether the blocks share the K of the last wave's tiles
     workspace: int = 0  # bytes that the call takes from torch's allocator while it runs
     tuned: bool = False  # whether pytk.tune chose the kernel
+    launches: tuple[
+        str, ...
+    ] = ()  # the kernels of `moe` or `route`, whose first GEMM the fields above describe
 
     def __str__(self) -> str:
         rows = {"path": self.path}
-        if self.kernel:
+        if self.launches:
+            rows["launches"] = ", ".join(self.launches)
+        if self.kernel and self.grid:
             rows |= {
                 "kernel": self.kernel + ", chosen by pytk.tune" * self.tuned,
                 "grid": f"{self.grid} blocks of {self.threads} threads" + ", with stream-K" * self.stream_k,
@@ -47,29 +52,38 @@ class Explanation:
         return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
 
 
+# For the functions that are more than one GEMM. Each takes its function's arguments.
+EXPLAINERS: dict[Callable[..., Any], Callable[..., Explanation]] = {}
+
+
+def explain_config(config: _C._Config) -> dict[str, Any]:
+    return {
+        "kernel": config.kernel,
+        "tile": config.tile,
+        "cluster": config.cluster,
+        "stages": config.stages,
+        "grid": config.blocks,
+        "threads": config.threads,
+        "shared_memory": config.shared_bytes or None,
+        "stream_k": config.streams_k,
+        "workspace": config.workspace_bytes,
+        "tuned": config.is_tuned,
+    }
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Checks `fn(*args, **kwargs)` and returns the kernel, tile, grid, memory and copies that it would use.
 
     Nothing is launched or written. Tensors on the meta device are planned for an H100.
     """
+    if callable(fn) and fn in EXPLAINERS:
+        return EXPLAINERS[fn](*args, **kwargs)
     call = with_codes(call_of(fn, *args, **kwargs))
     checked, x = _C._CheckedGemm(call), call["x"]
     if x.numel() == 0 or call["w"].numel() == 0:
         return Explanation("no kernel: the product is empty")
     if not (checked.on_hopper or x.is_meta):
         return Explanation(f"plain torch on {x.device}, which is not a Hopper GPU")
-    config = checked.choice()
-    return Explanation(
-        path=f"Hopper kernel on {'an H100 (modelled)' if x.is_meta else x.device}",
-        copies={copy.name: copy.reason for copy in checked.copies()},
-        kernel=config.kernel,
-        tile=config.tile,
-        cluster=config.cluster,
-        stages=config.stages,
-        grid=config.blocks,
-        threads=config.threads,
-        shared_memory=config.shared_bytes or None,
-        stream_k=config.streams_k,
-        workspace=config.workspace_bytes,
-        tuned=config.is_tuned,
-    )
+    path = f"Hopper kernel on {'an H100 (modelled)' if x.is_meta else x.device}"
+    copies = {copy.name: copy.reason for copy in checked.copies()}
+    return Explanation(path, copies, **explain_config(checked.choice()))

@@ -6,6 +6,7 @@ from torch.compiler import is_dynamo_compiling
 import pytk._C as _C
 import pytk._ops.exported_v1  # noqa: F401
 from pytk._ops.call import Scale, gemm_function
+from pytk._ops.coded import CodedTensor
 from pytk._ops.granularity import unambiguous_scales
 from pytk._ops.library import dispatch_gemm, general_path
 
@@ -107,7 +108,8 @@ def grouped_gemm(
 
     Args:
         x: `[rows, K]`, with the groups one after another and unpadded.
-        w: `[G, N, K]`. `w_scale` and `bias` gain a leading G too.
+        w: `[G, N, K]`. `w_scale` and `bias` gain a leading G too. A `QuantizedTensor` brings its own scales,
+            and takes a float `x`, which is quantised as its scheme says.
         offsets: int32 `[G]` on x's device: the row at which each group ends. An offset below an earlier one
             gives an empty group, and one past the end counts as the end.
         out: `[rows, N]`. Rows after the last group are left alone, or are zero where pytk allocates it.
@@ -116,7 +118,16 @@ def grouped_gemm(
         raise TypeError("offsets must be a torch.Tensor; got NoneType")
     if x_granularity is not None or w_granularity is not None:
         x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
-    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
+    run = dispatch_gemm if is_dynamo_compiling() else _C._gemm
+    if w_scale is None and isinstance(w, CodedTensor):
+        operands = {"x": x, "x_scale": x_scale} | w._grouped_keywords(x, x_scale)
+        if out is None and out_dtype is None and isinstance(x, torch.Tensor) and x.element_size() > 1:
+            out_dtype = x.dtype
+        return run(
+            **operands, offsets=offsets, bias=bias, out_scale=out_scale, out_dtype=out_dtype,
+            fast_accum=fast_accum, batch_invariant=batch_invariant, max_sms=max_sms, out=out,
+        )  # fmt: skip
+    return run(
         x=x, w=w, x_scale=x_scale, w_scale=w_scale, offsets=offsets, bias=bias, out_scale=out_scale,
         out_dtype=out_dtype, fast_accum=fast_accum, batch_invariant=batch_invariant, max_sms=max_sms, out=out,
     )  # fmt: skip

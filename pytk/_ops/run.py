@@ -15,8 +15,12 @@ DECODERS: dict[str, Callable[[Call, _C._CheckedGemm], Call]] = {}
 
 def repacked(call: Call) -> Call:
     """Replaces each tensor that the kernels cannot address. A new `out` is the caller's to copy back."""
+    return with_copies(call, _C._CheckedGemm(call).copies())
+
+
+def with_copies(call: Call, needed: list[_C._Copy]) -> Call:
     copies = {}
-    for copy in _C._CheckedGemm(call).copies():
+    for copy in needed:
         given = call[copy.keyword]
         if given.dtype == torch.float4_e2m1fn_x2:
             given = given.view(torch.uint8)  # torch cannot copy that type

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pytk._formats import FORMATS, Format, Parts
-from pytk._formats.base import as_integers, matrices
+from pytk._formats.base import as_integers, has_row_factors, matrices
 from pytk._ops.checks import WIDE_TYPES, check_tensor
 
 FLOAT_TYPES = (*WIDE_TYPES, torch.float64)
@@ -71,7 +71,10 @@ class Store:
 
     def has_layout_of(self, other: "Store") -> bool:
         mine, theirs = ((type(s), s.format, s.shape, s.transposed, s.dense_shape) for s in (self, other))
-        return mine == theirs
+        return mine == theirs and self._has_row_factors() == other._has_row_factors()
+
+    def _has_row_factors(self) -> bool:
+        return has_row_factors(self.parts.global_scale, self.shape)
 
     def read(self, dtype: torch.dtype) -> torch.Tensor:
         values = torch.ops.pytk.weight_values(*self.parts, self.format.scheme, self.shape, dtype)
@@ -103,7 +106,7 @@ class Store:
     def _replace_rows(self, old: Parts, new: Parts, changed: torch.Tensor) -> None:
         if not changed.any():
             return
-        if old.global_scale is not None and old.global_scale != new.global_scale:
+        if old.global_scale is not None and old.global_scale.ne(new.global_scale).any():  # type: ignore[arg-type]
             return old.copy_(new)
         unit = max(self.format.stored_rows)
         changed = torch.nn.functional.pad(changed, (0, -len(changed) % unit)).view(-1, unit).any(1)

@@ -132,6 +132,38 @@ class QuantizedTensor(CodedTensor):
     def _is_whole(self) -> bool:
         return self.shape == self._store.dense_shape and self.is_contiguous() and self.storage_offset() == 0
 
+    def _matrix_parts(self, name: str) -> Parts:
+        """Of a stack `[E, N, K]` that is the stored one, or a range of its matrices."""
+        # torch.export follows inner tensors only through the attributes that the subclass declares.
+        store, is_traced = self._store, torch.compiler.is_compiling()
+        parts = Parts(self._data, self._scale, self._global_scale) if is_traced else store.parts
+        *leading, n, k = store.shape
+        size, count = max(n * k, 1), self.shape[0]
+        strides = (n * k, 1, n) if store.transposed else (n * k, k, 1)
+        first = self.storage_offset() // size
+        fits = len(leading) == 1 and self.shape[1:] == (n, k) and self.storage_offset() == first * size
+        dims = zip(self.shape, self.stride(), strides, strict=True)
+        if not fits or (self.numel() and any(extent > 1 and own != stored for extent, own, stored in dims)):
+            raise ValueError(
+                f"{name} is a view that cuts or reorders the quantised matrices; only a range of whole "
+                "experts keeps its codes. Quantise the view with pytk.quantize_weight"
+            )
+        return parts if count == leading[0] else parts.map(lambda part: part[first : first + count])
+
+    def _grouped_keywords(self, x: torch.Tensor, x_scale: Any) -> dict[str, Any]:
+        if self.dim() != 3:
+            raise ValueError(f"w must be [G, N, K]; got shape {list(self.shape)}")
+        format, (_, n, k) = self._store.format, self.shape
+        keywords = format.weight_keywords(self._matrix_parts("w"), n, k)
+        if not isinstance(x, torch.Tensor) or x.element_size() == 1 or x.dim() != 2:
+            return keywords
+        if x.shape[1] != k:
+            raise ValueError(f"x has K = {x.shape[1]} (shape {list(x.shape)}) but w has K = {k}")
+        if x_scale is not None:
+            raise TypeError(f"x_scale is only for an x that is already quantised, and x is {x.dtype}")
+        check_tensor("x", x, WIDE_TYPES)
+        return keywords | format.input_keywords(x)
+
     def _like(self, store: Store, dtype: torch.dtype | None = None) -> "QuantizedTensor":
         return self._over(store, dtype or self.dtype, self.shape, self.stride(), int(self.storage_offset()))
 
@@ -272,7 +304,7 @@ def _rebuild_quantized_tensor(version: int, *saved: Any) -> torch.Tensor:
         )
     bits, scheme, shape, transposed, name, dtype, is_parameter = saved
     format = format_named(scheme)
-    expected = format.empty(shape, "meta").present()
+    expected = format.like(shape, bits.get("global_scale")).present()
     if {n: part.shape for n, part in bits.items()} != {n: part.shape for n, part in expected.items()}:
         raise ValueError(f"{name} is damaged: its tensors do not fit {scheme} {list(shape)}")
     parts = Parts(**{n: bits[n].view(part.dtype) for n, part in expected.items()})

@@ -11,12 +11,13 @@ from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, check_type
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.callers import STATE_DICT_API, called_from
 from pytk._tensor.dispatch import cannot_broadcast
+from pytk._tensor.frozen import RefuseTraining
 from pytk._tensor.store import Store, lasting
 from pytk._tensor.tensor import check_new_values
 from pytk.nn import _state
 from pytk.nn._accelerate import offloaded_weights
-from pytk.nn._multiply import RefuseTraining, multiply
-from pytk.nn._slot import Parameters, as_parameter, is_dtensor, local_of, plain_bias, replacement
+from pytk.nn._multiply import multiply
+from pytk.nn._slot import Parameters, as_parameter, is_dtensor, local_of, own_share, replacement
 
 
 def _stored(name: str) -> Any:
@@ -64,7 +65,7 @@ class QuantizedLayer(torch.nn.Module):
         leading = input.shape[:-1]
         rows = input if len(leading) == 1 else input.reshape(leading.numel(), k)
         bias = self.bias if self._adds_bias else None
-        out = multiply(rows, weight, plain_bias(bias) if self._shard else bias)
+        out = multiply(rows, weight, own_share(bias) if self._shard else bias)
         if torch.is_grad_enabled() and given.requires_grad:
             out = RefuseTraining.apply(out, given, weight._store.name)
         return out if len(leading) == 1 else out.view(*leading, n)
@@ -220,7 +221,7 @@ class QuantizedLayer(torch.nn.Module):
             )
             store = _state.read(prefix, lambda key: fetch(state.get(prefix + key)))
         elif given is not None and given is not self.weight:
-            store = _store_of(f"{prefix}weight", fetch(given), own, shape)
+            store = store_of(f"{prefix}weight", fetch(given), own, shape)
         for key in (_state.HEADER, *list(_state.KEYS.values())[1:]):
             state.pop(prefix + key, None)
         if store is not None:
@@ -255,9 +256,9 @@ def _check_layout(prefix: str, own: Store, shape: tuple[int, ...], *saved: Any) 
         )
 
 
-def _store_of(name: str, given: Any, own: Store, shape: tuple[int, ...]) -> Store:
+def store_of(name: str, given: Any, own: Store, shape: tuple[int, ...]) -> Store:
     """Takes the weight of a float layer, or a QuantizedTensor."""
-    wanted = list(shape[::-1] if own.transposed else shape)
+    wanted = list(replace(own, shape=shape).dense_shape)
     if list(given.shape) != wanted:
         raise ValueError(f"{name} has shape {list(given.shape)}; the layer needs {wanted}")
     if isinstance(given, QuantizedTensor):

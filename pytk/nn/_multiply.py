@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pytk._formats import FORMATS, Parts
-from pytk._tensor import QuantizedTensor, cannot_train
+from pytk._tensor import QuantizedTensor
 
 
 class _Multiply(torch.autograd.Function):
@@ -30,19 +30,6 @@ class _Multiply(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             of_bias = gradient.sum(0, dtype=torch.float32)
         return of_x, of_bias, None, None, None, None, None
-
-
-class RefuseTraining(torch.autograd.Function):
-    """Ties an output to a weight that requires a gradient, so that a backward pass raises and names it."""
-
-    @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, weight: torch.Tensor, name: str) -> torch.Tensor:
-        ctx.name = name
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> None:
-        raise RuntimeError(cannot_train(ctx.name))
 
 
 def multiply(rows: torch.Tensor, weight: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:

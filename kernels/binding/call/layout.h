@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "abi/gemm_params.h"
+#include "abi/moe.h"
 #include "binding/call/problem.h"
 #include "binding/runtime/tensor_map.h"
 
@@ -25,6 +25,14 @@ struct OperandLayout {
   KScales k_scales;  // for the main loop
 };
 
+// What only the fused first GEMM of a mixture of experts has.
+struct ExpertsLayout {
+  const int32_t* source_rows;
+  ActivationKind activation;
+  float* out_scales;
+  int64_t out_group_stride;
+};
+
 struct GemmLayout {
   // Leading dimensions that do not fold into one stride run as batches, so these may differ from the
   // problem's.
@@ -34,6 +42,7 @@ struct GemmLayout {
   Factors bias, out_scale;
   AddendParams addend;
   Groups groups;
+  ExpertsLayout experts;
   char* workspace;  // set once a config is chosen
   // Until these are made, the fields above are good only for planning.
   Copies copies;

@@ -38,6 +38,8 @@ class Format : public FormatFacts {
   virtual bool has_wide_rows(const OperandLayout& operand, int) const { return operand.data.aligned(); }
 
   // Only for a format with coded scales.
+  // Whether a tile's bytes lie together in this variant. Otherwise a stage takes a few from every row.
+  virtual bool is_tiled(int /*variant*/) const { return false; }
   virtual Matrices place_scales(const GemmCall&, const Operand&, const OperandShape&, Copies&) const {
     return {};
   }

@@ -4,9 +4,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "binding/torch/torch_api.h"
+
 namespace pytk {
 
 namespace py = pybind11;
+
+inline Tensor read_optional(py::handle tensor, const char* name) {
+  return tensor.is_none() ? Tensor{} : torch::read_tensor(tensor.ptr(), name);
+}
 
 // Running a GEMM call.
 void bind_gemm(py::module_& module);
@@ -16,6 +22,9 @@ void bind_planner(py::module_& module);
 
 // The quantisers and the transposition.
 void bind_conversions(py::module_& module);
+
+// The mixture-of-experts layer and its router.
+void bind_moe(py::module_& module);
 
 // JIT units: users' templates and plans.
 void bind_units(py::module_& module);

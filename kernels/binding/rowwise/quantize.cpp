@@ -3,14 +3,20 @@
 #include <algorithm>
 #include <bit>
 
-#include "abi/quantize.h"
 #include "binding/errors.h"
 #include "binding/runtime/builtin.h"
 
 namespace pytk {
-namespace {
 
-StridedMatrices describe(const Tensor& tensor) {
+Tensor as_batch(Tensor tensor) {
+  if (tensor.dims() == 2) {
+    tensor.sizes = {1, tensor.sizes[0], tensor.sizes[1]};
+    tensor.strides = {0, tensor.strides[0], tensor.strides[1]};
+  }
+  return tensor;
+}
+
+StridedMatrices strided_matrices(const Tensor& tensor) {
   const int bytes = size_of(tensor.type), alignment = std::min(16, packet_cols * bytes);
   const int64_t batch = *tensor.fold(0, 1), row = *tensor.fold(1, 2), col = *tensor.fold(2, 3);
   const bool aligned =
@@ -19,13 +25,15 @@ StridedMatrices describe(const Tensor& tensor) {
   return {tensor.data, batch, row, col, tensor.type, aligned};
 }
 
+namespace {
+
 class QuantizeLaunch {
  public:
   QuantizeLaunch(const Device& device, CUstream stream, const QuantizeTensors& tensors)
       : device_(device), guard_(device), stream_(stream), sizes_(tensors.wide.sizes) {
-    globals = {.wide = describe(tensors.wide),
-               .narrow = describe(tensors.narrow),
-               .scale = describe(tensors.scale),
+    globals = {.wide = strided_matrices(tensors.wide),
+               .narrow = strided_matrices(tensors.narrow),
+               .scale = strided_matrices(tensors.scale),
                .scale_row_shift = std::countr_zero(unsigned(tensors.scale_rows)),
                .batches = int(sizes_[0]),
                .rows = int(sizes_[1]),

@@ -2,10 +2,15 @@
 // results.
 #pragma once
 
+#include "abi/quantize.h"
 #include "binding/call/tensor.h"
 #include "binding/runtime/device.h"
 
 namespace pytk {
+
+// A matrix is a batch of one.
+Tensor as_batch(Tensor tensor);
+StridedMatrices strided_matrices(const Tensor& batch);
 
 // `wide` and `narrow` are [batches, rows, cols]. `scale` is [batches, ceil(rows / scale_rows), groups of
 // columns], with a stride of 0 wherever one scale serves a whole dimension.

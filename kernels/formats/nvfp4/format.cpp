@@ -134,6 +134,8 @@ class Nvfp4Format final : public Format {
     return k % (2 * block_codes) == 0 && operand.data.aligned() && operand.coded_scales.aligned(2);
   }
 
+  bool is_tiled(int variant) const override { return Layout(variant) == Layout::prepacked; }
+
   // Blocked scales become a matrix with an atom in each row.
   Matrices place_scales(const GemmCall& call, const Operand& operand, const OperandShape& shape,
                         Copies& copies) const override {

@@ -27,13 +27,16 @@ struct Gate : StepBase<Tile> {
 
   static constexpr Form after(Form taken) { return taken == Form::floats ? Form::joined : Form::refused; }
 
+  PYTK_DEVICE static void apply(const auto&, auto values) { join(values, Function{}); }
+
+ protected:
   // An up value lies eight columns after its gate, or eight rows below it in a swapped tile.
-  PYTK_DEVICE static void apply(const auto&, auto values) {
+  PYTK_DEVICE static void join(auto values, auto function) {
     constexpr int to_up = Tile::swapped ? 2 : 4;
 #pragma unroll
     for (int i = 0; i < values.end / 2; ++i) {
       const int gate = i / to_up * 2 * to_up + i % to_up;
-      values[i] = Function{}(values[gate], values[gate + to_up]);
+      values[i] = function(values[gate], values[gate + to_up]);
     }
   }
 };

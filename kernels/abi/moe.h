@@ -1,0 +1,161 @@
+// The globals of the kernels that make up a mixture-of-experts layer, and its first GEMM's own parameters.
+//
+// A pair is a token and one of its choices, numbered token * top_k + slot.
+#pragma once
+
+#include "gemm_params.h"
+#include "quantize.h"
+#include "small_m.h"
+
+namespace pytk {
+
+// pytk/_moe/activations.py lists them in the same order.
+enum class ActivationKind : int32_t {
+  none,
+  relu,
+  relu2,
+  gelu,
+  gelu_tanh,
+  silu,
+  swiglu,
+  geglu,
+  swiglu_clamped
+};
+
+struct ExpertActivation {
+  ActivationKind kind;
+  bool interleaved;  // gate and up values take turns; otherwise all of the gate's come first
+
+  PYTK_SHARED bool is_gated() const { return kind >= ActivationKind::swiglu; }
+};
+
+// What a weight's scheme does to the rows that it multiplies.
+enum class Quantizing : int32_t { none, row, group };
+
+// The sort counts in shared memory.
+inline constexpr int max_experts = 16384;
+
+struct Choices {
+  const void* ids;
+  int64_t token_stride, slot_stride;
+  bool ids_are_wide;   // int64, or else int32
+  const int32_t* map;  // from an id to a local expert; null where ids are local
+  int64_t map_stride;
+  int id_count, experts, pairs;
+  Divisor top_k;
+  Factors weights;  // a batch for each token, and a row for each slot
+};
+
+inline constexpr int sort_threads = 1024;
+
+struct SortGlobals {
+  Choices choices;
+  int padding;            // each expert gets a multiple of this many rows, a power of two
+  int32_t* ends;          // of each expert's rows
+  int32_t* row_of_pair;   // -1 for a pair that has no expert here
+  int32_t* token_of_row;  // or null; rows past the last end are left alone
+  // The previous kernel is the layer's own quantiser, which the sort need not wait for until its end.
+  bool follows_quantizer;
+};
+
+inline constexpr int most_row_threads = 512;
+// Rows in the workspace are padded with zeros to a multiple of this, as a format's own K may be.
+inline constexpr int row_padding = 16;
+
+// The start of the weights that the next GEMM reads, for L2 to fetch while device memory would stand idle.
+struct EarlyWeights {
+  const char* data;
+  int64_t expert_stride, expert_bytes;
+  int blocks, block_bytes;  // that ask for them, before those that take rows
+};
+
+// Each row of `from` is activated, quantised, and stored in `to`.
+struct RowsGlobals {
+  StridedMatrices from;
+  // The rows of `to` for each token, or -1. Where it is null, rows are sorted already and keep their place.
+  const int32_t* row_of_pair;
+  int top_k;
+  const int32_t* ends;
+  int experts;
+  EarlyWeights early;
+  ExpertActivation activation;
+  int cols;  // of `to`, before its padding
+  StridedMatrices to, scales;
+  Quantizing quantizing;
+};
+
+inline constexpr int combine_threads = 128;
+
+struct CombineGlobals {
+  Choices choices;
+  const int32_t* row_of_pair;
+  StridedMatrices rows;  // padded to whole packets
+  StridedMatrices out;
+  int cols;
+};
+
+// A strip is the rows of one expert's matrix that a warp multiplies at once. A warp takes its K in turns,
+// each as long as its registers hold.
+inline constexpr int strip_rows = 16;
+PYTK_SHARED constexpr int strip_turn_k(bool is_decoded, DType type) {
+  return is_decoded ? 256 : 256 / size_of(type);
+}
+inline constexpr int few_tokens_warps = 32, few_tokens_most_bytes = 96 * 1024;
+
+struct FewTokensGlobals {
+  Choices choices;
+  bool is_down;          // the second product, or else the first
+  StridedMatrices from;  // a row for each token, or for each pair
+  Output to;             // a row for each pair, or for each token
+  Quantizing quantizing;
+  ExpertActivation activation;
+  ByteMatrices codes, coded_scales;
+  KScales block_scales;
+  Factors row_scales, bias;
+  float decoding_factor;
+  int n, k, turns;
+  int strips;               // in a block
+  Divisor warps_per_strip;  // they take turns in turn
+  Divisor vector_packets;   // in one padded vector
+};
+
+inline constexpr int top_k_warps = 4;
+
+struct TopKGlobals {
+  const float* logits;  // contiguous
+  Factors choice_bias;
+  int32_t* ids;
+  float* weights;
+  int tokens, experts, top_k;
+  int groups, top_groups;  // 0 for none
+  bool is_sigmoid, normalizes;
+  float scale;
+};
+
+// Parts of the first GEMM
+
+struct GatheredXParams {
+  static constexpr Name kind{"gathered x"};
+  const char* data;
+  const int32_t* source_rows;
+  uint32_t row_bytes;
+  int k_bytes;
+};
+
+struct GatheredScalesParams : KScalesParams {
+  static constexpr Name kind{"gathered scales"};
+  const int32_t* source_rows;
+};
+
+struct ChosenGateParams {
+  static constexpr Name kind{"chosen gate"};
+  ActivationKind activation;
+};
+
+struct GroupQuantizeParams {
+  static constexpr Name kind{"group quantize"};
+  float* scales;
+  int64_t group_stride;  // neighbouring rows' scales lie side by side
+};
+
+}  // namespace pytk

@@ -1,0 +1,125 @@
+#include "binding/moe/layer.h"
+
+#include <cmath>
+
+#include "binding/errors.h"
+#include "binding/formats/format.h"
+#include "binding/planner/launch.h"
+#include "binding/planner/planner.h"
+#include "binding/rowwise/quantize.h"
+#include "binding/runtime/builtin.h"
+
+namespace pytk {
+
+Choices MoeCall::choices() const {
+  return {.ids = ids.data,
+          .token_stride = ids.strides[0],
+          .slot_stride = ids.strides[1],
+          .ids_are_wide = ids.type != DType::int32,
+          .map = map ? reinterpret_cast<const int32_t*>(map.data) : nullptr,
+          .map_stride = map ? map.strides[0] : 0,
+          .id_count = id_count(),
+          .experts = experts(),
+          .pairs = pairs(),
+          .top_k = Divisor::of(top_k()),
+          .weights = {.data = weights.data,
+                      .batch_stride = weights.strides[0],
+                      .row_stride = weights.strides[1],
+                      .type = weights.type}};
+}
+
+double MoeCall::expected_pairs() const {
+  return double(pairs()) * std::min(experts(), id_count()) / id_count();
+}
+
+double MoeCall::expected_experts() const {
+  return experts() * (1 - std::pow(1 - std::min(1., double(top_k()) / id_count()), tokens()));
+}
+
+Tensor view_of(const void* data, DType type, const Dims& sizes, const Dims& strides) {
+  return {.name = "the workspace",
+          .keyword = "",
+          .data = static_cast<char*>(const_cast<void*>(data)),
+          .type = type,
+          .sizes = sizes,
+          .strides = strides};
+}
+
+StridedMatrices as_matrix(const Tensor& tensor) { return strided_matrices(as_batch(tensor)); }
+
+Tensor Launcher::matrix(int64_t rows, int64_t cols, DType type) {
+  const int64_t pitch = ceil_div<int64_t>(cols, row_padding) * row_padding;
+  const Tensor tensor = view_of(workspace_ + used_, type, {rows, cols}, {pitch, 1});
+  used_ += ceil_div<int64_t>(rows * pitch * size_of(type), 256) * 256;
+  workspace_bytes = std::max(workspace_bytes, used_);
+  return tensor;
+}
+
+void Launcher::kernel(const std::string& name, const LaunchShape& shape, const void* globals) {
+  if (device_) return builtin_kernel(name).launch(*device_, stream_, shape, globals);
+  kernels.push_back(name);
+}
+
+void Launcher::gemm(GemmLayout& layout, const Workload& work) {
+  const Config config = choose(work, machine, builtin_kernels());
+  if (device_) return launch_gemm(*device_, stream_, layout, config);
+  kernels.push_back(config.kernel->info.name);
+  gemms.push_back(config);
+}
+
+void Launcher::quantize_groups(const Tensor& wide, const Tensor& narrow, const Tensor& scales) {
+  if (!device_) return kernels.push_back(text("quantize_groups_", torch_name(wide.type)));
+  launch_quantize(*device_, stream_, {as_batch(wide), as_batch(narrow), as_batch(scales), 1}, "group", {});
+}
+
+ProductLayout::ProductLayout(const MoeCall& moe, const Product& product, const Tensor& x,
+                             const Tensor& scales, const Tensor& ends) {
+  GemmCall call = product.call;
+  call.x.data = x ? x
+                  : view_of(Launcher::anywhere, product.x_type(moe.x.type), {moe.pairs(), product.padded_k()},
+                            {row_padding, 1});
+  call.x.scale = {scales, 1, bool(scales)};
+  call.grouping.offsets = view_of(ends ? ends.data : Launcher::anywhere, DType::int32, {moe.experts()}, {1});
+  call.x.data.place = call.x.scale.tensor.place = call.grouping.offsets.place = moe.x.place;
+  call.epilogue.out_dtype = moe.x.type;
+  const Problem problem = check_gemm(call);
+  layout = lay_out(call, problem);
+  layout.groups.zeroes_the_rest = false;
+  work = Workload::of(call, problem, layout);
+}
+
+MoePath choose_path(const MoeCall& moe, const Machine& machine) {
+  const auto serves = [&](MoePath path) {
+    return path == MoePath::few_tokens ? few_tokens_serves(moe) : sorted_serves(moe, path);
+  };
+  if (moe.path && !serves(*moe.path)) fail<ValueError>("that path does not serve this call");
+  if (moe.path) return *moe.path;
+  const double used = moe.expected_experts(), pairs = moe.expected_pairs();
+  const auto bytes_of = [&](const Product& product) {
+    const Operand& w = product.call.w;
+    return OperandKind{w.format, 0, w.data.type}.bytes_per_value() * product.n * product.k;
+  };
+  // With no sort, an expert is read again for each of its tokens. That must cost less than the launches
+  // saved.
+  constexpr double saved_us = 10;
+  const double rereading_us =
+      (pairs - used) * (bytes_of(moe.first) + bytes_of(moe.second)) / machine.bytes_per_us;
+  if (rereading_us < saved_us && serves(MoePath::few_tokens)) return MoePath::few_tokens;
+  // The fused epilogue has only the widest tile. Narrow ones fill the card sooner, and read weights 3%
+  // faster.
+  const int tile_cols = ceil_div(moe.first.n, 2 * scale_group);
+  if (pairs < 16 * used || std::max(used, pairs / 128) * tile_cols < 0.7 * machine.sms)
+    return MoePath::general;
+  // A row is gathered again for each column of tiles. That is hidden while the weights' bytes set the pace.
+  const bool gathers = tile_cols <= (pairs < 96 * used ? 8 : 2);
+  return gathers && serves(MoePath::gathered) ? MoePath::gathered
+         : serves(MoePath::fused)             ? MoePath::fused
+                                              : MoePath::general;
+}
+
+void run_moe(const MoeCall& moe, MoePath path, Launcher& launcher) {
+  if (path == MoePath::few_tokens) return run_few_tokens(moe, launcher);
+  run_sorted(moe, path, launcher);
+}
+
+}  // namespace pytk

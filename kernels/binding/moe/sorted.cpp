@@ -1,0 +1,190 @@
+// The paths that sort the pairs by expert, and run two grouped GEMMs on a row for each.
+#include <algorithm>
+
+#include "binding/errors.h"
+#include "binding/families/wgmma_params.h"
+#include "binding/moe/layer.h"
+#include "binding/runtime/builtin.h"
+
+namespace pytk {
+namespace {
+
+// A GEMM's x.
+struct Rows {
+  Tensor values, scales;
+};
+
+Output output_of(const Tensor& matrix) { return {matrix.data, 0, matrix.strides[0], 1, matrix.type}; }
+
+class SortedLayer {
+ public:
+  SortedLayer(const MoeCall& moe, MoePath path, Launcher& launcher)
+      : moe(moe), path(path), launcher(launcher) {}
+
+  void run() {
+    const Rows hidden = rows_for(moe.second);
+    const int64_t first_half = launcher.mark();
+    const Rows x = first_rows();
+    if (path == MoePath::general) {
+      StridedMatrices product = as_matrix(multiply(moe.first, x));
+      product.aligned = moe.second.k % packet_cols == 0;
+      prepare(moe.second, {.from = product, .activation = moe.activation}, sorted_rows, hidden);
+    } else {
+      auto [layout, work] = fused_layout(x);
+      layout.out = output_of(hidden.values);
+      layout.experts = {ints(token_of_row), moe.activation.kind, reinterpret_cast<float*>(hidden.scales.data),
+                        hidden.scales ? hidden.scales.strides[1] : 0};
+      launcher.gemm(layout, work);
+    }
+    launcher.reuse(first_half);
+    combine(multiply(moe.second, hidden));
+  }
+
+  // It sorts, and gives the first GEMM's x.
+  Rows first_rows() {
+    if (path != MoePath::gathered) {
+      sort(false);
+      const Rows x = rows_for(moe.first);
+      prepare(moe.first,
+              {.from = as_matrix(moe.x),
+               .row_of_pair = ints(row_of_pair),
+               .top_k = moe.top_k(),
+               .early = early_weights()},
+              moe.tokens(), x);
+      return x;
+    }
+    Rows x{moe.x};
+    if (moe.first.quantizing == Quantizing::group) {
+      x = {launcher.matrix(moe.tokens(), moe.first.k, moe.first.x_type(moe.x.type)),
+           launcher.matrix(moe.tokens(), ceil_div(moe.first.k, scale_group), DType::fp32)};
+      launcher.quantize_groups(moe.x, x.values, x.scales);
+    }
+    sort(bool(x.scales));
+    return x;
+  }
+
+  // A GEMM that gathers reads a row for each token, and is planned as if it had one for each pair.
+  ProductLayout fused_layout(Rows x) const {
+    x.values.sizes.at[0] = x.scales.sizes.at[0] = sorted_rows;
+    ProductLayout fused(moe, moe.first, x.values, x.scales, ends);
+    fused.work.features |= Feature::gate | (path == MoePath::gathered ? Feature::gathered_x : 0);
+    if (moe.second.quantizing == Quantizing::group)
+      fused.work.features |= Feature::quantized_out, fused.work.out_type = moe.second.x_type(moe.x.type);
+    return fused;
+  }
+
+ private:
+  // Neighbouring rows' scales lie side by side, where TMA can fetch them.
+  Rows rows_for(const Product& product) {
+    Rows rows{launcher.matrix(sorted_rows, product.padded_k(), product.x_type(moe.x.type))};
+    if (product.quantizing == Quantizing::none) return rows;
+    const int groups = product.quantizing == Quantizing::group ? ceil_div(product.k, scale_group) : 1;
+    const Tensor scales = launcher.matrix(groups, sorted_rows, DType::fp32);
+    rows.scales = view_of(scales.data, DType::fp32, {sorted_rows, groups}, {1, scales.strides[0]});
+    return rows;
+  }
+
+  void sort(bool follows_quantizer) {
+    const SortGlobals globals{moe.choices(),      padding,          ints(ends), ints(row_of_pair),
+                              ints(token_of_row), follows_quantizer};
+    const int blocks = std::min(max_cluster_size, ceil_div(moe.pairs(), sort_threads));
+    launcher.kernel("sort_pairs", {blocks, blocks, true, 0, int(2 * moe.experts() * sizeof(int))}, &globals);
+  }
+
+  // `globals` says where the rows come from.
+  void prepare(const Product& product, RowsGlobals globals, int rows, const Rows& to) {
+    globals.ends = ints(ends), globals.experts = moe.experts();
+    globals.cols = product.k, globals.quantizing = product.quantizing;
+    globals.to = as_matrix(to.values), globals.scales = to.scales ? as_matrix(to.scales) : StridedMatrices{};
+    // Only a scale for the whole row needs one block to see all of it.
+    const bool is_whole = product.quantizing == Quantizing::row;
+    const int warps = ceil_div(product.k, 32 * packet_cols),
+              parts = ceil_div(32 * warps, most_row_threads / (is_whole ? 1 : 2));
+    launcher.kernel(text("prepare_rows_", torch_name(moe.x.type)),
+                    {globals.early.blocks + rows, 1, true, 32 * ceil_div(warps, parts), 0,
+                     is_whole ? 1 : std::min(parts, 1024)},
+                    &globals);
+  }
+
+  // It gains up to 3 us. More bytes, or the same before the second GEMM, measured no faster.
+  EarlyWeights early_weights() const {
+    constexpr int block_bytes = 48 * 1024;
+    const Tensor& w = moe.first.call.w.data;
+    const int size = size_of(w.type);
+    if (w.fold(1, 3) != 1) return {};
+    return {w.data, w.strides[0] * size, w.sizes.product(1, 3) * size, launcher.machine.sms, block_bytes};
+  }
+
+  Tensor multiply(const Product& product, const Rows& x) {
+    const Tensor result = launcher.matrix(sorted_rows, product.n, moe.x.type);
+    auto [layout, work] = ProductLayout(moe, product, x.values, x.scales, ends);
+    layout.out = output_of(result);
+    launcher.gemm(layout, work);
+    return result;
+  }
+
+  void combine(const Tensor& rows) {
+    const CombineGlobals globals{moe.choices(), ints(row_of_pair), as_matrix(rows), as_matrix(moe.out),
+                                 moe.second.n};
+    launcher.kernel(text("combine_rows_", torch_name(moe.x.type)),
+                    {moe.tokens(), 1, true, 0, 0, ceil_div(moe.second.n, combine_threads * packet_cols)},
+                    &globals);
+  }
+
+  static int32_t* ints(const Tensor& table) { return reinterpret_cast<int32_t*>(table.data); }
+
+  const MoeCall& moe;
+  const MoePath path;
+  Launcher& launcher;
+  // A GEMM's warp stores 16 rows, and takes 1.6 us longer where a group ends among them. Padding rows hold
+  // anything, and their results are never read.
+  const int padding = moe.expected_pairs() >= 48 * moe.expected_experts() ? 16 : 1;
+  const int sorted_rows = moe.pairs() + std::min(moe.pairs(), moe.experts()) * (padding - 1);
+  const Tensor ends = launcher.matrix(1, moe.experts(), DType::int32),
+               row_of_pair = launcher.matrix(1, moe.pairs(), DType::int32),
+               token_of_row =
+                   path == MoePath::gathered ? launcher.matrix(1, sorted_rows, DType::int32) : Tensor{};
+};
+
+GatheredXParams gathered_x_params(const Launch& launch) {
+  const Matrices& x = launch.layout.x.data;
+  return {static_cast<const char*>(x.data), launch.layout.experts.source_rows,
+          uint32_t(x.row_stride * size_of(x.type)), int(x.cols * size_of(x.type))};
+}
+
+GatheredScalesParams gathered_scales_params(const Launch& launch) {
+  const GemmLayout& layout = launch.layout;
+  return {{layout.x.k_scales, layout.w.k_scales, ceil_div(launch.work.k, scale_group)},
+          layout.experts.source_rows};
+}
+
+ChosenGateParams chosen_gate_params(const Launch& launch) { return {launch.layout.experts.activation}; }
+
+GroupQuantizeParams group_quantize_params(const Launch& launch) {
+  return {launch.layout.experts.out_scales, launch.layout.experts.out_group_stride};
+}
+
+const bool added =
+    add_params<gathered_x_params, gathered_scales_params, chosen_gate_params, group_quantize_params>();
+
+}  // namespace
+
+bool sorted_serves(const MoeCall& moe, MoePath path) {
+  if (path == MoePath::general) return true;
+  const Quantizing quantizing = moe.first.quantizing;
+  if (!moe.activation.is_gated() || moe.activation.interleaved || quantizing != moe.second.quantizing ||
+      quantizing == Quantizing::row || moe.first.call.w.prepacked || moe.x.strides[0] > INT32_MAX)
+    return false;
+  Launcher dry(Machine::modelled(Machine::h100_sms, Machine::h100_bytes_per_us));
+  SortedLayer layer(moe, path, dry);
+  const auto [layout, work] = layer.fused_layout(layer.first_rows());
+  return layout.copies.empty() && std::ranges::any_of(builtin_kernels(), [&](const Kernel& kernel) {
+           return kernel.info.gemm && work.is_served_by(*kernel.info.gemm);
+         });
+}
+
+void run_sorted(const MoeCall& moe, MoePath path, Launcher& launcher) {
+  SortedLayer(moe, path, launcher).run();
+}
+
+}  // namespace pytk

@@ -1,0 +1,146 @@
+// How a warp of few_tokens.cuh reads each kind of weights. A strip holds one turn's in registers, and
+// multiplies them with a vector in shared memory.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "../abi/moe.h"
+#include "../sm90/mma.cuh"
+#include "../sm90/warp_mma.cuh"
+
+namespace pytk {
+
+// A warp asks for half a line at a time, and device memory is up to 6% faster with whole ones.
+PYTK_DEVICE uint4 load_once(const uint8_t* from, bool wanted) {
+  uint4 words{};
+  if (wanted) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+  }
+  return words;
+}
+
+// The lower or upper two of a word's 8-bit codes in fp16, which holds them exactly.
+template <DType Type>
+PYTK_DEVICE uint32_t widen_codes(uint32_t word, bool upper) {
+  if constexpr (Type == DType::int8) {
+    // With its sign flipped and 0x64 above it, a code reads as itself plus 1152.
+    const uint32_t raised = __byte_perm(word ^ 0x80808080, 0x64, upper ? 0x4342 : 0x4140);
+    const half2 codes = __hsub2(reinterpret_cast<const half2&>(raised), __float2half2_rn(1152));
+    return reinterpret_cast<const uint32_t&>(codes);
+  } else {
+    const half2 codes = __nv_cvt_fp8x2_to_halfraw2(upper ? word >> 16 : word, __NV_E4M3);
+    return reinterpret_cast<const uint32_t&>(codes);
+  }
+}
+
+// Plain rows of weights. A lane loads 16 neighbouring bytes at a time, where mma.sync
+// would deal it four. That only reorders K, and the vector is read in the same order.
+template <DType Type>
+class PlainStrip {
+ public:
+  static constexpr DType vector_type = Type;
+  static constexpr int turn_k = strip_turn_k(false, Type);
+
+  PYTK_DEVICE void load(const FewTokensGlobals& g, int expert, int row, int turn) {
+    const uint8_t* from = g.codes.data + expert * g.codes.batch_stride +
+                          (row + kittens::laneid() / 4) * g.codes.row_stride + kittens::laneid() % 4 * 16 +
+                          turn * loads * 64;
+    const int bytes_left = g.k * size_of(Type) - turn * loads * 64 - kittens::laneid() % 4 * 16;
+#pragma unroll
+    for (int i = 0; i < 2 * loads; ++i)
+      words_[i] = load_once(from + i % 2 * 8 * g.codes.row_stride + i / 2 * 64, i / 2 * 64 < bytes_left);
+    // Lane i holds the block scale of group i.
+    const auto& [scales, k_stride, row_shift] = g.block_scales;
+    const int group = turn * groups + kittens::laneid() % groups;
+    const bool has_scale = is_fp8(Type) && scales.data && group * scale_group < g.k;
+    const int64_t at =
+        expert * scales.batch_stride + (row >> row_shift) * scales.row_stride + group * k_stride;
+    scale_ = has_scale ? __ldcg(static_cast<const float*>(scales.data) + at) : 1;
+  }
+
+  // `vector` and `scales` start at this turn. Each lane of a quad gets the sums of both of its rows.
+  PYTK_DEVICE void multiply(float (&sums)[2], const char* vector, const float* scales) const {
+#pragma unroll
+    for (int group = 0; group < groups; ++group) {
+      float partial[4] = {};
+#pragma unroll
+      for (int i = group * loads / groups; i < (group + 1) * loads / groups; ++i) {
+        const auto upper = std::bit_cast<Words>(words_[2 * i]),
+                   lower = std::bit_cast<Words>(words_[2 * i + 1]);
+        const auto* x = reinterpret_cast<const uint2*>(vector) + (4 * i + kittens::laneid() % 4) * steps;
+#pragma unroll
+        for (int step = 0; step < steps; ++step) {
+          const uint32_t b[] = {x[step].x, x[step].y};
+          warp_multiply_add<size_of(Type) == 1 ? DType::fp16 : Type>(
+              partial,
+              {pair(upper, 2 * step), pair(lower, 2 * step), pair(upper, 2 * step + 1),
+               pair(lower, 2 * step + 1)},
+              b);
+        }
+      }
+      const float factor = size_of(Type) == 1 ? scales[group] * __shfl_sync(~0u, scale_, group) : 1;
+      sums[0] += partial[0] * factor, sums[1] += partial[2] * factor;
+    }
+  }
+
+ private:
+  static constexpr int loads = turn_k * size_of(Type) / 64, groups = turn_k / scale_group,
+                       steps = 4 / size_of(Type);
+  using Words = std::array<uint32_t, 4>;
+
+  PYTK_DEVICE static uint32_t pair(const Words& words, int index) {
+    return size_of(Type) == 2 ? words[index % 4] : widen_codes<Type>(words[index / 2], index % 2);
+  }
+
+  uint4 words_[2 * loads];
+  float scale_;
+};
+
+// Prepacked 4-bit weights, with the skinny GEMM's `Weights`.
+template <class Weights, DType Type>
+class PieceStrip {
+ public:
+  static constexpr DType vector_type = Type;
+  static constexpr int turn_k = strip_turn_k(true, Type);
+
+  PYTK_DEVICE void load(const FewTokensGlobals& g, int expert, int row, int turn) {
+    const uint8_t *codes = piece_row(g.codes, expert, row) + 16 * kittens::laneid(),
+                  *scales = piece_row(g.coded_scales, expert, row);
+#pragma unroll
+    for (int i = 0; i < slabs; ++i) {
+      const int slab = turn * slabs + i;
+      const bool exists = slab * slab_codes < g.k;
+      words_[i] = load_once(codes + slab * piece_code_bytes, exists);
+      lane_scales_[i] = exists ? Weights::lane_scales(reinterpret_cast<const char*>(scales), slab) : 0;
+    }
+  }
+
+  PYTK_DEVICE void multiply(float (&sums)[2], const char* vector, const float*) const {
+    float partial[4] = {};
+    const uint32_t* pairs = reinterpret_cast<const uint32_t*>(vector) + kittens::laneid() % 4;
+#pragma unroll
+    for (int step = 0; step < 4 * slabs; ++step) {
+      const RegisterStep weights =
+          Weights::template step<Type>(words_[step / 4], lane_scales_[step / 4], step % 4);
+      const uint32_t b[] = {pairs[8 * step], pairs[8 * step + 4]};
+      warp_multiply_add<Type>(partial, weights.at, b);
+    }
+    sums[0] += partial[0], sums[1] += partial[2];
+  }
+
+ private:
+  static_assert(strip_rows == piece_rows);
+  static constexpr int slabs = turn_k / slab_codes;
+
+  PYTK_DEVICE static const uint8_t* piece_row(const ByteMatrices& from, int expert, int row) {
+    return from.data + expert * from.batch_stride + row / piece_rows * from.row_stride;
+  }
+
+  uint4 words_[slabs];
+  uint32_t lane_scales_[slabs];
+};
+
+}  // namespace pytk

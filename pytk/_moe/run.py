@@ -1,0 +1,129 @@
+"""Runs a checked call of pytk.moe, on the kernels or in plain torch."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+import pytk._C as _C
+from pytk._formats import FORMATS
+from pytk._moe.activations import KINDS, activate
+from pytk._moe.call import Experts, MoeCall
+from pytk._ops.call import Call
+from pytk._ops.explain import Explanation, explain_config
+from pytk._ops.gemm import gemm
+from pytk._ops.quantize_run import on_hopper
+from pytk._ops.run import with_copies
+
+# In the order of the binding's MoePath and Quantizing.
+PATHS = "few tokens", "gathered", "fused", "general"
+_QUANTIZING = {None: 0, "row": 1, "group": 2}
+
+
+class _Product(NamedTuple):
+    keywords: Call
+    n: int
+    k: int
+    quantizing: int
+
+
+class Launch(NamedTuple):
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    map: torch.Tensor | None
+    out: torch.Tensor
+    first: _Product
+    second: _Product
+    activation: int
+    interleaved: bool
+    path: int | None
+
+
+def _product(experts: Experts, x: torch.Tensor) -> _Product:
+    """The binding replaces x, which only stands in."""
+    if experts.scheme is None:
+        return _Product({"x": x, "w": experts.data, "bias": experts.bias}, experts.n, experts.k, 0)
+    format = FORMATS[experts.scheme]
+    keywords = format.weight_keywords(experts.parts, experts.n, experts.k) | {"x": x, "bias": experts.bias}
+    return _Product(keywords, experts.n, experts.k, _QUANTIZING[format.activations])
+
+
+def _launch_of(call: MoeCall, out: torch.Tensor, path: str | None) -> Launch:
+    x = call.x.bfloat16() if call.x.dtype == torch.float32 else call.x.resolve_neg()
+    expert_map = None if call.map is None else call.map.resolve_neg()
+    return Launch(
+        x, call.ids.resolve_neg(), call.weights.resolve_neg(), expert_map, out, _product(call.first, x),
+        _product(call.second, x), KINDS[call.activation], call.interleaved,
+        None if path is None else PATHS.index(path),
+    )  # fmt: skip
+
+
+def _has_work(call: MoeCall) -> bool:
+    sizes = (
+        call.ids.numel(),
+        call.x.numel(),
+        call.first.data.shape[0],
+        1 if call.map is None else len(call.map),
+    )
+    return all(sizes)
+
+
+def _multiply(rows: torch.Tensor, experts: Experts, expert: int) -> torch.Tensor:
+    bias = None if experts.bias is None else experts.bias[expert]
+    if experts.scheme is None:
+        return gemm(rows, experts.data[expert], bias=bias)
+    return FORMATS[experts.scheme].multiply(
+        rows, experts.parts.map(lambda part: part[expert]), bias, experts.n
+    )
+
+
+def _plain_moe(call: MoeCall) -> torch.Tensor:
+    ids, count = call.local_ids(), call.first.data.shape[0]
+    results = call.x.new_zeros(*ids.shape, call.x.shape[1])
+    for expert in ids[ids < count].unique().tolist():
+        tokens, slots = torch.where(ids == expert)
+        product = _multiply(call.x[tokens], call.first, expert)
+        hidden = activate(product.float(), call.activation, call.interleaved).to(product.dtype)
+        results[tokens, slots] = _multiply(hidden, call.second, expert)
+    total = results.new_zeros(call.x.shape, dtype=torch.float32)
+    for slot, weights in enumerate(torch.where(ids < count, call.weights.float(), 0).unbind(1)):
+        total += results[:, slot] * weights[:, None]
+    return total
+
+
+def run_moe(call: MoeCall, out: torch.Tensor, path: str | None = None) -> torch.Tensor:
+    """`out` is `[T, H]`. `path` overrides the binding's choice, for tests and tools."""
+    if out.is_meta:
+        return out
+    if not _has_work(call):
+        return out.zero_()
+    if not on_hopper("x", call.x):
+        return out.copy_(_plain_moe(call))
+    if out.is_neg() or (call.x.dtype, out.dtype) == (torch.float32, torch.float16):
+        return out.copy_(run_moe(call, out.new_empty(out.shape, dtype=torch.float32), path))
+    launch = _launch_of(call, out, path)
+    if copies := _C._launch_moe(launch):
+        first, second = (
+            product._replace(keywords=with_copies(product.keywords, needed))
+            for product, needed in zip((launch.first, launch.second), copies, strict=True)
+        )
+        still_needed = _C._launch_moe(launch._replace(first=first, second=second))
+        assert not still_needed
+    return out
+
+
+def explain_moe(call: MoeCall, path: str | None = None) -> Explanation:
+    x = call.x
+    if not _has_work(call):
+        return Explanation("no kernel: the product is empty")
+    if not (x.is_meta or _C._is_on_hopper(x, "x")):
+        return Explanation(f"plain torch on {x.device}, which is not a Hopper GPU")
+    launch = _launch_of(call, x, path)
+    chosen, kernels, gemms, workspace, copies = _C._explain_moe(launch._replace(out=launch.x))
+    reasons: dict[str, Any] = {"x": "the kernels take 16-bit tokens"} if x.dtype == torch.float32 else {}
+    for name, needed in zip(("gate_up", "down"), copies, strict=True):
+        reasons |= {name + "_bias" * (copy.keyword == "bias"): copy.reason for copy in needed}
+    facts: dict[str, Any] = explain_config(gemms[0]) if gemms else {"kernel": kernels[0]}
+    facts |= {"workspace": workspace, "launches": tuple(kernels)}
+    where = "an H100 (modelled)" if x.is_meta else x.device
+    return Explanation(f"Hopper kernels on {where}, by the {PATHS[chosen]} path", reasons, **facts)
