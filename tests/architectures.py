@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from layer_oracle import SCHEMES
-from tiny_models import TOKENS, assert_same_model, error, quantized, quantized_layers
+from tiny_models import TOKENS, assert_same_model, error, quantized, quantized_weights
 
 import pytk
 
@@ -85,15 +85,13 @@ def check(name, scheme, folder, device="cpu"):
     reference = copy.deepcopy(model)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        layers = quantized_layers(quantized(model, scheme))
-    share = sum(layer.weight.numel() for layer in layers.values()) / sum(
-        p.numel() for p in model.parameters()
-    )
-    assert layers and any("pytk quantised" in str(one.message) for one in warned) == (share < 0.5)
+        weights = quantized_weights(quantized(model, scheme))
+    share = sum(weight.numel() for weight in weights.values()) / sum(p.numel() for p in model.parameters())
+    assert weights and any("pytk quantised" in str(one.message) for one in warned) == (share < 0.5)
 
     # The float model with the same rounded weights differs only by the rounding of activations.
-    for layer_name, layer in layers.items():
-        reference.get_submodule(layer_name).weight.data.copy_(layer.weight)
+    for key, weight in weights.items():
+        reference.get_parameter(key).data.copy_(weight)
     expected, bound = logits(model), 0.16
     assert error(expected, logits(reference)) < bound
     assert_same_model(pytk.from_pretrained(folder / "float", scheme, device_map=device), model)
@@ -108,7 +106,7 @@ def check(name, scheme, folder, device="cpu"):
     assert_same_model(pytk.load_checkpoint(empty, folder / "again", device=device, progress=False), model)
 
     theirs, info = kind.from_pretrained(folder / "again", device_map=device, output_loading_info=True)
-    assert not info["missing_keys"] and not quantized_layers(theirs)
+    assert not info["missing_keys"] and not quantized_weights(theirs)
     assert error(logits(theirs), logits(reference)) < bound
     return share
 

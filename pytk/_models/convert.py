@@ -1,7 +1,7 @@
 """pytk.quantize_model."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tqdm.auto import tqdm
@@ -9,11 +9,26 @@ from tqdm.auto import tqdm
 from pytk._formats import format_named
 from pytk._models.checkpoint.buffers import fill_when_loaded
 from pytk._models.hf import attach_saver
-from pytk._models.selection import Selection, check_model
+from pytk._models.selection import Selection, check_model, weights_of
 from pytk._tensor.store import Store, check_values
+from pytk.nn._experts import is_experts
 from pytk.nn._linear import Linear, convert, is_conv1d
+from pytk.nn._quantized_experts import convert_experts, put_weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def is_transposed(module: Any) -> bool:
+    return module.is_transposed if is_experts(module) else is_conv1d(module)
+
+
+def install(module: Any, leaf: str, store: Store, dtype: torch.dtype, name: str) -> None:
+    """Makes the store one of the module's weights, and converts the module."""
+    if is_experts(module):
+        put_weight(module, leaf, store, dtype, name)
+        convert_experts(module)
+    else:
+        convert(module, store, dtype, name)
 
 
 def adapt_owners(model: torch.nn.Module) -> None:
@@ -29,7 +44,7 @@ def adapt_owners(model: torch.nn.Module) -> None:
 def quantize_model(
     model: Model, scheme: str, *, skip: str | Iterable[str] = (), progress: bool = True
 ) -> Model:
-    """Turns the model's linear layers into `pytk.nn.Linear`, in place, and returns the model.
+    """Quantises the model's linear layers and experts, in place, and returns the model.
 
     Args:
         scheme: a name that `quantize_weight` takes, such as "fp8".
@@ -44,13 +59,18 @@ def quantize_model(
     format = format_named(scheme)
     selection = Selection(model, scheme, skip)
     for name, layer in selection.layers.items():
-        check_values(f"{name}.weight", layer.weight)
+        for leaf, weight in weights_of(layer).items():
+            check_values(f"{name}.{leaf}", weight)
     try:
         for name, layer in tqdm(
             selection.layers.items(), f"quantising to {scheme}", unit="layer", disable=not progress
         ):
-            store = Store.of_values(format, layer.weight, is_conv1d(layer), f"{name}.weight")
-            convert(layer, store, layer.weight.dtype, name)
+            stores = {
+                leaf: Store.of_values(format, weight, is_transposed(layer), f"{name}.{leaf}")
+                for leaf, weight in weights_of(layer).items()
+            }
+            for leaf, store in stores.items():
+                install(layer, leaf, store, getattr(layer, leaf).dtype, name)
     finally:
         adapt_owners(model)
     fill_when_loaded(model)

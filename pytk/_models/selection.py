@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pytk._tensor import QuantizedTensor
+from pytk.nn._experts import experts_obstacle, is_experts, weight_names
 from pytk.nn._layer import QuantizedLayer
 from pytk.nn._linear import Linear, is_conv1d
 from pytk.nn._slot import local_of
@@ -29,6 +30,8 @@ def obstacle(module: torch.nn.Module) -> str | None:
     """Why this module can never become a quantised layer, or None if it can."""
     if isinstance(module, Linear):
         return None
+    if is_experts(module):
+        return experts_obstacle(module)
     if not (isinstance(module, torch.nn.Linear) or is_conv1d(module)):
         return "no linear layer"
     if module._parameters.get("weight") is None:
@@ -41,6 +44,13 @@ def obstacle(module: torch.nn.Module) -> str | None:
             if own - ({"forward"} if kind.__name__ in _PLAIN_SUBCLASSES else set()):
                 return f"has its own {min(own)}"
     return "no matrix" if module.weight.dim() != 2 else None  # type: ignore[operator]
+
+
+def weights_of(module: Any) -> dict[str, Any]:
+    """The parameters to quantise in a layer, or in a module of experts."""
+    return {
+        leaf: getattr(module, leaf) for leaf in (weight_names(module) if is_experts(module) else ["weight"])
+    }
 
 
 def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.Module]:
@@ -75,7 +85,7 @@ def _memory_of(tensor: torch.Tensor) -> int:
 
 
 class Selection:
-    """`layers` are those to quantise, by name. `tied` names weights that are yet to be tied to others."""
+    """`layers` are the modules to quantise, by name. `tied` names weights that are yet to be tied."""
 
     def __init__(
         self, model: torch.nn.Module, scheme: str, skip: str | Iterable[str], tied: Collection[str] = ()
@@ -91,19 +101,24 @@ class Selection:
         for name, module in model.named_modules():
             if reason := spared.get(module) or obstacle(module):
                 self.reasons[module] = reason
-            elif isinstance(module, Linear):
-                if module.scheme != scheme:
-                    raise ValueError(f"{name or 'model'} is already quantised, as {module.scheme}; skip it")
-            elif type(module.weight.data) is not torch.Tensor:
-                raise TypeError(
-                    f"{name}.weight is a {type(module.weight.data).__name__}; quantise before sharding"
-                )
-            elif owners[_memory_of(module.weight)] > 1 or f"{name}.weight" in tied:
+                continue
+            weights = weights_of(module)
+            leaf, weight = next(iter(weights.items()))
+            if isinstance(module, Linear) or isinstance(weight, QuantizedTensor):
+                if (own := module.scheme if isinstance(module, Linear) else weight.scheme) != scheme:
+                    raise ValueError(f"{name or 'model'} is already quantised, as {own}; skip it")
+            elif type(weight.data) is not torch.Tensor:
+                raise TypeError(f"{name}.{leaf} is a {type(weight.data).__name__}; quantise before sharding")
+            elif any(owners[_memory_of(w)] > 1 or f"{name}.{leaf}" in tied for leaf, w in weights.items()):
                 self.reasons[module] = "tied"
             else:
                 self.layers[name] = module
         # Where some layers were frozen, the rest were chosen for training, as an adapter's are.
-        trained = [name for name, layer in self.layers.items() if layer.weight.requires_grad]
+        trained = [
+            name
+            for name, layer in self.layers.items()
+            if any(w.requires_grad for w in weights_of(layer).values())
+        ]
         if len(trained) < len(self.layers):
             self.reasons |= {self.layers.pop(name): "trainable beside frozen layers" for name in trained}
 
@@ -130,7 +145,15 @@ class Selection:
         for kind, size in sizes.most_common():
             more = f" and {len(left[kind]) - 1} more" if len(left[kind]) > 1 else ""
             lines.append(f"{size / total:7.1%}  {left[kind][0][1]}{more} ({kind})")
-        if 2 * converted < total:
+        # Experts are most of a model, so none is left in silence.
+        left_experts = any(
+            "expert" in name
+            and reason != "skipped"
+            and any(p.dim() == 3 for p in module.parameters(recurse=False))
+            for name, module in self.model.named_modules()
+            if (reason := self.reasons.get(module))
+        )
+        if 2 * converted < total or left_experts:
             warnings.warn("\n".join(lines), stacklevel=stacklevel + 1)
         elif progress:
             print("\n".join(lines), file=sys.stderr)

@@ -258,7 +258,7 @@ def _check_layout(prefix: str, own: Store, shape: tuple[int, ...], *saved: Any) 
 
 def store_of(name: str, given: Any, own: Store, shape: tuple[int, ...]) -> Store:
     """Takes the weight of a float layer, or a QuantizedTensor."""
-    wanted = list(replace(own, shape=shape).dense_shape)
+    wanted = [*shape[:-2], shape[-1], shape[-2]] if own.transposed else list(shape)
     if list(given.shape) != wanted:
         raise ValueError(f"{name} has shape {list(given.shape)}; the layer needs {wanted}")
     if isinstance(given, QuantizedTensor):

@@ -19,9 +19,9 @@ def local_of(tensor: Any) -> Any:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
-def plain_bias(bias: Any) -> Any:
-    """This rank's share of a bias, through which gradients reach it."""
-    return bias.to_local() if is_dtensor(bias) else bias
+def own_share(parameter: Any) -> Any:
+    """This rank's share of a parameter, through which gradients reach it."""
+    return parameter.to_local() if is_dtensor(parameter) else parameter
 
 
 def as_parameter(weight: torch.Tensor, like: torch.Tensor | None = None) -> Any:
@@ -50,7 +50,7 @@ class Parameters(dict[str, Any]):
 
     def __setitem__(self, name: str, new: Any) -> None:
         old = self.get(name)
-        if name == "weight" and isinstance(old, QuantizedTensor):
+        if isinstance(old, QuantizedTensor):
             if getattr(new, "_is_new_weight", False):
                 new = replacement(old, new)
             elif is_dtensor(new) and not isinstance(new._local_tensor, QuantizedTensor):
@@ -62,6 +62,11 @@ class Parameters(dict[str, Any]):
 
 
 def _shard(parameter: Any, weight: QuantizedTensor) -> None:
+    if weight.dim() == 3:
+        raise TypeError(
+            f"{weight._store.name} holds quantised experts, which only pytk.nn.parallel.ExpertParallel "
+            "shards. Give fully_shard such parameters as ignored_params"
+        )
     if not called_from(FSDP):
         raise TypeError(
             f"{weight._store.name} is quantised, and this style would shard its values as floats; use the "

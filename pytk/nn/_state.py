@@ -16,10 +16,15 @@ KEYS = {"data": "weight", "scale": "weight_scale", "global_scale": "global_scale
 HEADER = "format"
 
 
+def stack_key(parameter: str, key: str) -> str:
+    """A layer's key, as a module of experts has it for one of its parameters."""
+    return parameter + (key.removeprefix("weight") if key.startswith("weight") else f"_{key}")
+
+
 def header(format: Format, shape: tuple[int, ...], transposed: bool) -> torch.Tensor:
     # Distributed checkpoints load in place and compare only shapes, so each scheme's has its own length.
     scheme = list(FORMATS).index(format.scheme)
-    return torch.tensor([VERSION, scheme, *shape, transposed, *[0] * scheme], device="cpu")
+    return torch.tensor([VERSION, scheme, *shape[-2:], transposed, *[0] * scheme], device="cpu")
 
 
 def _as_bytes(part: torch.Tensor) -> torch.Tensor:
@@ -54,12 +59,12 @@ def described(prefix: str, given: Any) -> tuple[int, Format, tuple[int, ...], bo
     return version, list(FORMATS.values())[scheme], (n, k), bool(transposed)
 
 
-def read(prefix: str, entry: Callable[[str], Any]) -> Store:
+def read(prefix: str, entry: Callable[[str], Any], experts: tuple[int, ...] = ()) -> Store:
     """The weight in some entries, which it may share memory with. `entry` gives None for an absent key."""
     version, format, shape, transposed = described(prefix, entry(HEADER))
-    parts = {}
+    shape, parts = (*experts, *shape), {}
     # torch would cast a wrong type, and would load some tensors though others are missing.
-    for name, expected in format.empty(shape, "meta").present().items():
+    for name, expected in format.like(shape, entry(KEYS["global_scale"])).present().items():
         dtype = (expected if version == 1 else _as_bytes(expected)).dtype
         check_tensor(prefix + KEYS[name], given := entry(KEYS[name]), (dtype,))
         wanted = [1] * (name == "data" and version > 1) + list(expected.shape)

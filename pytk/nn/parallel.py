@@ -1,6 +1,7 @@
 """Styles for `torch.distributed.tensor.parallel.parallelize_module` that shard quantised layers.
 
-They take the arguments of torch's styles of the same names, and treat other modules as those do.
+The two for linear layers take the arguments of torch's styles of the same names, and treat other modules
+as those do.
 """
 
 from dataclasses import dataclass
@@ -9,13 +10,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    parallel,
+)
 
 from pytk._tensor.split import Split
+from pytk.nn._expert_share import shard_experts
 from pytk.nn._linear import Linear, convert
-from pytk.nn._slot import plain_bias
+from pytk.nn._slot import own_share
 
-__all__ = ["ColwiseParallel", "RowwiseParallel"]
+__all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
 
 
 def _keep_shard(layer: Linear, mesh: DeviceMesh, dim: int, source_rank: int | None) -> None:
@@ -60,7 +70,7 @@ class _Exchange:
         out = DTensor.from_local(local, self.mesh, [layout], run_check=False)
         out = out.redistribute(placements=self.output_layouts)
         if not self.by_columns and layer.bias is not None:
-            bias = plain_bias(layer.bias).to(local.dtype)
+            bias = own_share(layer.bias).to(local.dtype)
             out = out + DTensor.from_local(bias, self.mesh, [Replicate()], run_check=False)  # type: ignore[assignment]
         return out.to_local() if self.use_local_output else out
 
@@ -89,3 +99,22 @@ class RowwiseParallel(parallel.RowwiseParallel):
         if isinstance(module, Linear):
             return _parallelize(self, module, device_mesh, by_columns=False)
         return super()._apply(module, device_mesh)
+
+
+class ExpertParallel(parallel.ParallelStyle):
+    """Each rank keeps a range of a transformers module's experts, quantised or in 16 bits.
+
+    Args:
+        input_layouts: `Replicate()`, the default, where every rank has the same tokens. With `Shard(0)`, each
+            has equally many of its own, and gets their results.
+    """
+
+    def __init__(self, *, input_layouts: Placement | None = None) -> None:
+        super().__init__()
+        self.input_layouts = input_layouts or Replicate()
+        if self.input_layouts not in (Replicate(), Shard(0)):
+            raise ValueError(f"input_layouts must be Replicate() or Shard(0); got {input_layouts!r}")
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        shard_experts(module, device_mesh, self.input_layouts, self.src_data_rank)
+        return module

@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from inputs import E4M3, E5M2, OUT_TYPES, Guarded, make_scale, ternary
+from layer_oracle import SCHEMES, seen_input, stored_weight
 
 import pytk
 
@@ -106,6 +107,21 @@ def test_misuse(device):
     ]:
         with pytest.raises(error, match=message):
             pytk.grouped_gemm(*arguments, **options)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_quantised_tensor_brings_its_scales(scheme, device):
+    x, floats = torch.randn(70, 272).to(device, torch.bfloat16), torch.randn(3, 136, 272).bfloat16()
+    w, ends = pytk.quantize_weight(floats.to(device), scheme), [9, 9, 70]
+    out = pytk.grouped_gemm(x, w, int32(ends, device), out_dtype=torch.float32)
+    rows = np.split(seen_input(x, scheme), ends[:-1])
+    exact = np.concatenate([own @ stored_weight(m, scheme).T for own, m in zip(rows, floats, strict=True)])
+    np.testing.assert_allclose(
+        oracle.values(out), exact, atol=0.03 if "fp8" in scheme and x.is_cuda else 1e-3
+    )
+    assert pytk.grouped_gemm(x, w, int32(ends, device)).dtype == x.dtype
+    with pytest.raises(ValueError, match="cuts or reorders"):
+        pytk.grouped_gemm(x, w[:, :64], int32(ends, device))
 
 
 def test_compile(device):

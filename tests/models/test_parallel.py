@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from inputs import ROOT
 
 
@@ -18,9 +19,8 @@ def torchrun(device, *arguments, ranks=None):
 
 
 def test_ranks_agree_with_the_unsharded_models(device):
-    files = [
-        ROOT / f"tests/models/ranks/{name}.py" for name in ("tensor_parallel", "data_parallel", "checkpoints")
-    ]
+    names = "tensor_parallel", "data_parallel", "expert_parallel", "checkpoints"
+    files = [ROOT / f"tests/models/ranks/{name}.py" for name in names]
     print(output := torchrun(device, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *files))
     assert output.count(" passed") == (2 if device == "cpu" else 1)
 
@@ -33,8 +33,7 @@ def test_fsdp_with_one_rank():
     )
 
 
-def test_the_example():
-    differences = re.findall(
-        r": (\S+) from the unsharded", torchrun("cpu", ROOT / "examples/tensor_parallel.py")
-    )
-    assert len(differences) == 2 and max(map(float, differences)) < 1e-3
+@pytest.mark.parametrize(("name", "bound"), [("tensor_parallel", 1e-3), ("expert_parallel", 0.02)])
+def test_the_examples(name, bound):
+    differences = re.findall(r": (\S+) from the unsharded", torchrun("cpu", ROOT / f"examples/{name}.py"))
+    assert len(differences) == 2 and max(map(float, differences)) < bound

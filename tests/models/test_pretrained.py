@@ -17,29 +17,24 @@ import transformers
 from inputs import E4M3, ROOT, assert_runs
 from layer_oracle import SCHEMES, stored_weight
 from safetensors.torch import load_file, save_file
-from tiny_models import TOKENS, assert_same_model, error, gpt2, llama, logits, quantized, quantized_layers
+from tiny_models import (
+    TOKENS,
+    assert_same_model,
+    by_load_checkpoint,
+    edit_json,
+    either_loader,
+    error,
+    gpt2,
+    llama,
+    logits,
+    quantized,
+    quantized_layers,
+)
 
 import pytk
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 STORED = ROOT / "tests/stored"
-
-
-def by_load_checkpoint(folder, device):
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    return pytk.load_checkpoint(model.eval(), folder, device=device, progress=False)
-
-
-def by_from_pretrained(folder, device):
-    return pytk.from_pretrained(folder, device_map=device)
-
-
-either_loader = pytest.mark.parametrize("load", [by_from_pretrained, by_load_checkpoint])
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def write_fp8(model, folder, scale_type=torch.float32, blocks=True):
@@ -247,7 +242,7 @@ def test_deepseeks_router_bias_stays_fp32(load, device, tmp_path):
 
     name = "model.layers.0.mlp.experts.3.up_proj.weight"
     add_tensors(tmp_path, {name: torch.ones(16, 128).to(E4M3), f"{name}_scale_inv": torch.ones(1, 1)})
-    with pytest.raises(ValueError, match="quantised experts are not supported"):
+    with pytest.raises(ValueError, match="lacks a quantised matrix for expert 0"):
         load(tmp_path, device)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pytk._formats import format_named
 from pytk._models.checkpoint.files import read_json, section
 
-# Of what pytk adds to a compressed-tensors configuration.
+# Of what pytk adds to a standard configuration.
 RECORD_VERSION = 1
 _MODELOPT = {"FP8": "fp8", "FP8_PER_CHANNEL_PER_TOKEN": "fp8", "NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4"}
 # By type, bits, strategy, and the size of a group or block.
@@ -20,6 +20,8 @@ _COMPRESSED_TENSORS = {
     "int 8 channel": "int8",
     "float 4 tensor_group 16": "nvfp4",
 }
+# In pytk's own checkpoints, experts have these too.
+_OWN_KINDS, _OWN_FORMATS = {"float 4 group 16": "nvfp4"}, ("pack-quantized",)
 _FORMATS = (
     None,
     "float-quantized",
@@ -83,6 +85,8 @@ def _group_scheme(name: str, group: dict[str, Any], is_own: bool) -> str:
     kind = f"{weights.get('type')} {weights.get('num_bits')} {strategy}" + (
         f" {weights.get(size)}" if size else ""
     )
+    if is_own and kind in _OWN_KINDS:
+        return _OWN_KINDS[kind]
     if kind not in _COMPRESSED_TENSORS:
         raise _unsupported(f"'{kind}' weights in {name}", ", ".join(_COMPRESSED_TENSORS))
     if not weights.get("symmetric", True):
@@ -109,7 +113,7 @@ def _compressed_tensors(config: dict[str, Any]) -> set[str]:
         if group.get("weights"):
             schemes.add(_group_scheme(name, group, "pytk" in config))
     for part in (config, *groups.values()):
-        if part.get("format") not in _FORMATS:
+        if part.get("format") not in _FORMATS + _OWN_FORMATS * ("pytk" in config):
             raise _unsupported(f"the format {part['format']!r}", ", ".join(filter(None, _FORMATS)))
     return schemes
 

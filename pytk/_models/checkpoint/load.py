@@ -14,14 +14,16 @@ from tqdm.auto import tqdm
 
 from pytk._models.checkpoint.buffers import unsaved_buffers
 from pytk._models.checkpoint.config import describe
+from pytk._models.checkpoint.experts import Stack, StackReader
 from pytk._models.checkpoint.files import Tensors, shard_paths
 from pytk._models.checkpoint.layers import NOT_NEEDED, LayerReader, listed
-from pytk._models.convert import Model, adapt_owners
+from pytk._models.convert import Model, adapt_owners, install
 from pytk._models.hf import is_transformers_model
 from pytk._models.selection import check_model
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import Store, lasting
 from pytk.nn._linear import Linear, convert
+from pytk.nn._quantized_experts import QuantizedExperts
 
 Change = Callable[[], object]
 # Where a tensor stands: its full name, its module and its name there.
@@ -48,10 +50,22 @@ def _set_weight(layer: Any, store: Store, name: str) -> None:
         convert(layer, store, layer.weight.dtype, name)
 
 
+def _set_stack(stack: Stack, store: Store) -> None:
+    if isinstance(stack.like, QuantizedTensor) and not stack.like.is_meta:
+        stack.like.data = QuantizedTensor._over(store, stack.like.dtype)
+    else:
+        install(stack.module, stack.leaf, store, stack.like.dtype, stack.module_name)
+
+
 class _Loader:
     def __init__(
-        self, reader: LayerReader, device: torch.device | None, is_fp32: Callable[[str], object]
+        self,
+        reader: LayerReader,
+        stacks: dict[str, Stack],
+        device: torch.device | None,
+        is_fp32: Callable[[str], object],
     ) -> None:
+        self.stacks = {name: StackReader(stack, reader) for name, stack in stacks.items()}
         self.reader, self.tensors, self.device, self.is_fp32 = reader, reader.tensors, device, is_fp32
         layers = set(reader.layers.values())
         # Tied tensors stand in several places, and a checkpoint may hold any of their names.
@@ -60,8 +74,10 @@ class _Loader:
             prefix = f"{owner}." if owner else ""
             if isinstance(module, Linear) and (module._shard or module._is_sharded() or module not in layers):
                 raise ValueError(f"{prefix}weight is already quantised or sharded; load into a fresh model")
+            if isinstance(module, QuantizedExperts) and (module._share or prefix + "down_proj" not in stacks):
+                raise ValueError(f"{owner} is already quantised or sharded; load into a fresh model")
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                is_replaced = module in layers and name == "weight"
+                is_replaced = (module in layers and name == "weight") or prefix + name in stacks
                 if tensor is not None and not is_replaced and name not in module._non_persistent_buffers_set:
                     self.plain[tensor].append((prefix + name, module, name))
         missing = [
@@ -89,6 +105,8 @@ class _Loader:
             yield partial(_replace, places, old, self._plain_value(old, places))
         for name, layer in self.reader.layers.items():
             yield partial(_set_weight, layer, self.reader.read(name, self._device_for(layer.weight)), name)
+        for reader in self.stacks.values():
+            yield partial(_set_stack, reader.stack, reader.read(self._device_for(reader.stack.like)))
 
     def buffer_changes(self) -> Iterator[Change]:
         for module, name, value in unsaved_buffers(self.reader.model):
@@ -103,23 +121,25 @@ def _prepare(
     renamed: Callable[[str], str] = str
     is_fp32: Callable[[str], object] = lambda name: False  # noqa: E731
     changes: list[Change] = []
+    stacks: dict[str, Stack] = {}
     if is_transformers_model(model):
         from pytk._models.hf.names import Renamer, kept_in_fp32, stored_generation_config
 
         renamer = Renamer(model)
-        renamer.reshape(tensors, renamer.rename(tensors))
+        stacks = renamer.stacks(tensors, description)
+        renamer.reshape(tensors, renamer.rename(tensors, stacks))
         renamed, is_fp32 = renamer.layer, kept_in_fp32(model)
         if generation := stored_generation_config(model, path):
             changes.append(partial(setattr, model, "generation_config", generation))
     reader = LayerReader(model, tensors, description, renamed)
-    if not (description or reader.layers):
+    if not (description or reader.layers or stacks):
         raise ValueError(
             f"{path} has no quantization_config in config.json, and no hf_quant_config.json. "
             "Load an unquantised model with pytk.from_pretrained and a scheme, "
             "or as usual and call quantize_model"
         )
-    reader.check_floats()
-    return _Loader(reader, device, is_fp32), changes
+    reader.check_floats(stacks)
+    return _Loader(reader, stacks, device, is_fp32), changes
 
 
 def load_checkpoint(
@@ -147,7 +167,7 @@ def load_checkpoint(
     with ExitStack() as stack, lasting():
         loader, changes = _prepare(model, path, None if device is None else torch.device(device), stack)
         changes += loader.buffer_changes()
-        total = len(loader.plain) + len(loader.reader.layers)
+        total = len(loader.plain) + len(loader.reader.layers) + len(loader.stacks)
         changes += tqdm(loader.changes(), "loading", total, unit="tensor", disable=not progress)
         if unused := sorted(name for name in loader.tensors.unused if not NOT_NEEDED.fullmatch(name)):
             warnings.warn(f"the model has no place for {listed(unused)}", stacklevel=2)

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from pytk._models.hf import experts_function
 from pytk.nn import Linear
+from pytk.nn._quantized_experts import QuantizedExperts
 
 _OLDEST = (5, 17)
+experts_function.register()
 
 
 def _is_recent(version: str) -> bool:
@@ -39,7 +42,7 @@ _new_saver.__module__ = "pytk"
 def attach_saver(model: torch.nn.Module) -> None:
     """Makes `save_pretrained` write a standard checkpoint, in the model and in the models inside it."""
     for module in filter(is_transformers_model, model.modules()):
-        if any(isinstance(inner, Linear) for inner in module.modules()):
+        if any(isinstance(inner, Linear | QuantizedExperts) for inner in module.modules()):
             module.hf_quantizer = _new_saver()
 
 

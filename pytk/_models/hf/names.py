@@ -16,8 +16,11 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from pytk._models.checkpoint.config import Description
+from pytk._models.checkpoint.experts import Stack
 from pytk._models.checkpoint.files import Tensors
 from pytk._models.checkpoint.layers import COMPANIONS
+from pytk._models.hf.stacks import find_stacks
 
 
 class Renamer:
@@ -37,23 +40,31 @@ class Renamer:
 
     def layer(self, name: str) -> str:
         """The model's name for a layer of this name in a model of another class, with or without a head."""
+        if (
+            stack := rename_source_key(name, [], [], self.model.base_model_prefix, self.state)[0]
+        ) in self.state:
+            return stack
         key, _ = rename_source_key(f"{name}.weight", [], [], self.model.base_model_prefix, self.state)
         return key.removesuffix(".weight")
 
-    def rename(self, tensors: Tensors) -> dict[str, tuple[str, str]]:
-        """Returns the tensors that a converter must reshape, each with its target and its pattern."""
-        names, reshaped = {}, {}
-        for key in tensors:
+    def stacks(self, tensors: Tensors, description: Description | None) -> dict[str, Stack]:
+        float_layers = {self.layer(name) for name in (description.float_layers if description else ())}
+        return find_stacks(self.model, tensors, self._renamed, self.converters, float_layers)
+
+    def rename(self, tensors: Tensors, stacks: dict[str, Stack]) -> dict[str, tuple[str, str]]:
+        """Returns the tensors that a converter must reshape, each with its target and its pattern. Those of
+        the stacks keep their names."""
+        names, reshaped, kept = {}, {}, {key for stack in stacks.values() for key in stack.keys}
+        for key in (key for key in tensors if key not in kept):
             owner, _, leaf = key.rpartition(".")
             name, pattern = self._renamed(key)
             if name not in self.state or (pattern and COMPANIONS.fullmatch(leaf)):
                 # Scales are in no float model, so they go wherever their weight goes.
                 weight, weights_pattern = self._renamed(f"{owner}.weight")
                 if weight in self.state and weights_pattern and COMPANIONS.fullmatch(leaf):
-                    note = "; quantised experts are not supported" if "experts" in owner else ""
                     raise ValueError(
                         f"{owner} is quantised, and transformers joins, splits or reorders it into {weight}, "
-                        f"which pytk cannot do with codes{note}"
+                        f"which pytk cannot do with codes"
                     )
                 if weight in self.state and weight.endswith(".weight") and not weights_pattern:
                     name, pattern = weight.removesuffix("weight") + leaf, None

@@ -19,16 +19,20 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from pytk._formats import FORMATS
 from pytk._models.checkpoint.config import Description
+from pytk._models.checkpoint.experts import StackReader
 from pytk._models.checkpoint.files import Tensors
 from pytk._models.checkpoint.layers import COMPANIONS, NOT_NEEDED, LayerReader
-from pytk._models.convert import adapt_owners
+from pytk._models.convert import adapt_owners, install, is_transposed
 from pytk._models.hf.names import Renamer
 from pytk._models.hf.saving import Saver, forget_quantization
-from pytk._models.selection import Selection
+from pytk._models.hf.stacks import Diversion
+from pytk._models.selection import Selection, weights_of
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import Store
 from pytk.nn._accelerate import offloaded_weights
-from pytk.nn._linear import convert, is_conv1d
+from pytk.nn._experts import is_experts
+from pytk.nn._linear import convert
+from pytk.nn._quantized_experts import put_weight
 from pytk.nn._slot import as_parameter, is_dtensor
 
 _METHOD = "pytk"
@@ -58,23 +62,33 @@ class LoadingConfig(QuantizationConfigMixin):
 
 
 class _Waiting(dict[str, Any]):
-    """A float layer's `_parameters`, until transformers puts the loaded weight there."""
+    """A float module's `_parameters`, until transformers has put its loaded weights there."""
 
-    arrive: Callable[[Any], None]
+    arrivals: dict[str, Callable[[Any], None]]
 
     def __setitem__(self, name: str, new: Any) -> None:
-        if name == "weight" and getattr(new, "_is_hf_initialized", False) and not new.is_meta:
-            return self.arrive(new)
+        if name in self.arrivals and getattr(new, "_is_hf_initialized", False) and not new.is_meta:
+            return self.arrivals.pop(name)(new)
         super().__setitem__(name, new)
 
 
 @dataclass
 class _Layer:
+    """One weight of a layer, or of a module of experts."""
+
     name: str
     module: Any
     scheme: str
     like: torch.Tensor  # the float weight, on the meta device
-    has_codes: bool  # in the checkpoint
+    # The tensor that transformers brings, where that holds codes. Its device says where the weight goes.
+    like_codes: torch.Tensor | None = None
+    # It takes that place, and that tensor. None where the checkpoint has plain floats.
+    read: Callable[..., Store] | None = None
+    leaf: str = "weight"
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}.{self.leaf}"
 
 
 @register_quantizer(_METHOD)
@@ -105,66 +119,96 @@ class Loader(Saver):
     def update_weight_conversions(self, weight_conversions: list[Any], *model: Any) -> list[Any]:
         """The first hook that knows how the checkpoint's keys are renamed."""
         tensors, renamer = Tensors(self.paths, self.job.files), Renamer(self.model, weight_conversions)
-        renamer.rename(tensors)
+        stacks = renamer.stacks(tensors, self.job.description)
+        renamer.rename(tensors, stacks)
         self.reader = LayerReader(self.model, tensors, self.job.description, renamer.layer)
-        self.reader.check_floats()
+        self.reader.check_floats(stacks)
+        self.stacks = [StackReader(stack, self.reader) for stack in stacks.values()]
         for layer in self._layers():
             self._wait_for(layer)
         self.ignored = self.model._keys_to_ignore_on_load_unexpected
-        if self.reader.layers:
+        if self.reader.layers or stacks:
             patterns = [rf"\.({COMPANIONS.pattern}|pytk_\w+)$", f"^({NOT_NEEDED.pattern})$"]
             self.model._keys_to_ignore_on_load_unexpected = {*(self.ignored or ()), *patterns}
-        self.renaming = WeightRenaming(r"\.weight_packed$", ".weight")
-        return [self.renaming, *weight_conversions]
+        # transformers brings one tensor of each stack, and pytk reads the rest itself.
+        table = {key: "a.pytk_stack" for stack in stacks.values() for key in stack.keys}
+        table |= {reader.first_key: reader.stack.name for reader in self.stacks}
+        self.renamings = [Diversion(table), WeightRenaming(r"\.weight_packed$", ".weight")]
+        return [*self.renamings, *weight_conversions]
 
     def _layers(self) -> list[_Layer]:
         job, reader = self.job, self.reader
-        if reader.layers:
-            schemes = {name: reader.scheme_of(name) for name in reader.layers}
-            if job.skip or job.scheme not in (None, *schemes.values()):
+        layers = [
+            _Layer(
+                name, module, reader.scheme_of(name), module.weight,
+                reader.like_codes(name) if reader.has_codes(name) else None, partial(reader.read, name),
+            )
+            for name, module in reader.layers.items()
+        ]  # fmt: skip
+        for one in self.stacks:
+            if self.distribution is not None:
                 raise ValueError(
-                    f"{job.name} is already quantised, as {' and '.join(sorted({*schemes.values()}))}, "
+                    f"{one.stack.name} is quantised, and transformers' plans cannot shard it; load the model "
+                    "whole, and use pytk.nn.parallel.ExpertParallel"
+                )
+            stack, codes = one.stack, reader.tensors.like(one.first_key) if one.has_codes else None
+            layers.append(
+                _Layer(stack.module_name, stack.module, one.scheme, stack.like, codes, one.read, stack.leaf)
+            )
+        if schemes := {layer.scheme for layer in layers}:
+            if job.skip or job.scheme not in (None, *schemes):
+                raise ValueError(
+                    f"{job.name} is already quantised, as {' and '.join(sorted(schemes))}, "
                     "and runs as it is stored; leave out scheme and skip"
                 )
-            return [
-                _Layer(name, m, schemes[name], m.weight, reader.has_codes(name))
-                for name, m in reader.layers.items()
-            ]
+            return layers
         if job.scheme is None:
             raise ValueError(f"{job.name} has no quantised layer; pass a scheme, one of {', '.join(FORMATS)}")
         tied = self.model.all_tied_weights_keys
         self.selection = Selection(self.model, job.scheme, job.skip, {*tied, *tied.values()})
-        return [_Layer(name, m, job.scheme, m.weight, False) for name, m in self.selection.layers.items()]
+        for name, module in self.selection.layers.items():
+            if is_experts(module) and self.distribution is not None:
+                self.selection.reasons[module] = "sharded by transformers"
+                continue
+            layers += [
+                _Layer(name, module, job.scheme, w, leaf=leaf) for leaf, w in weights_of(module).items()
+            ]
+        return layers
 
     def _wait_for(self, layer: _Layer) -> None:
         module = layer.module
-        if layer.has_codes:
+        if layer.like_codes is not None:
             # With the codes' own shape and type in their place, transformers neither casts nor refuses them.
-            module.weight = as_parameter(self.reader.like_codes(layer.name))
-            module.weight._is_hf_initialized = True
-        vars(module)["_parameters"] = waiting = _Waiting(module._parameters)
-        waiting.arrive = partial(self._arrive, layer)
+            setattr(module, layer.leaf, codes := as_parameter(layer.like_codes))
+            codes._is_hf_initialized = True
+        if not isinstance(module._parameters, _Waiting):
+            vars(module)["_parameters"] = _Waiting(module._parameters)
+            module._parameters.arrivals = {}
+        module._parameters.arrivals[layer.leaf] = partial(self._arrive, layer)
         if self.distribution is not None:
             # Tensor parallelism keeps the forward that it finds, and the layer's class is yet to change.
             module.forward = partial(_forward, module)
-        self.waiting[f"{layer.name}.weight"] = layer
+        self.waiting[layer.key] = layer
 
     def _arrive(self, layer: _Layer, given: Any) -> None:
-        del self.waiting[f"{layer.name}.weight"]
-        if not is_dtensor(given):
-            convert(layer.module, self._store(layer, given.detach()), layer.like.dtype, layer.name)
-        else:
+        del self.waiting[layer.key]
+        module = layer.module
+        if is_dtensor(given):
             self._arrive_sharded(layer, given)
-        layer.module.weight._is_hf_initialized = True
+        elif module._parameters.arrivals:  # converting it now would end the wait for its other weight
+            put_weight(module, layer.leaf, self._store(layer, given.detach()), layer.like.dtype, layer.name)
+        else:
+            install(module, layer.leaf, self._store(layer, given.detach()), layer.like.dtype, layer.name)
+        getattr(module, layer.leaf)._is_hf_initialized = True
 
     def _store(self, layer: _Layer, given: torch.Tensor, is_whole: bool = True) -> Store:
-        if layer.name in self.reader.layers:
-            return self.reader.read(layer.name, given.device, given if is_whole else None)
+        if layer.read is not None:
+            return layer.read(given.device, given if is_whole else None)
         if given.shape != layer.like.shape:
             raise ValueError(
-                f"{layer.name}.weight has shape {list(given.shape)}; the model needs {list(layer.like.shape)}"
+                f"{layer.key} has shape {list(given.shape)}; the model needs {list(layer.like.shape)}"
             )
-        return Store.of_values(FORMATS[layer.scheme], given, is_conv1d(layer.module), f"{layer.name}.weight")
+        return Store.of_values(FORMATS[layer.scheme], given, is_transposed(layer.module), layer.key)
 
     def _arrive_sharded(self, layer: _Layer, given: Any) -> None:
         """The whole weight is quantised or read first, so the shards have the scales that one GPU would."""
@@ -175,7 +219,7 @@ class Loader(Saver):
 
         whole = (
             self._store(layer, given._local_tensor, False)
-            if layer.has_codes
+            if layer.like_codes is not None
             else self._store(layer, gathered(given))
         )
         placement, *others = given.placements
@@ -215,7 +259,7 @@ class Loader(Saver):
         # From here on it is the same as a model from quantize_model.
         model._keys_to_ignore_on_load_unexpected = self.ignored
         model._weight_conversions = [
-            entry for entry in model._weight_conversions if entry is not self.renaming
+            entry for entry in model._weight_conversions if all(entry is not own for own in self.renamings)
         ]
         for name in ("is_quantized", "quantization_method", "hf_quantizer"):
             vars(model).pop(name, None)
@@ -228,14 +272,18 @@ class Loader(Saver):
     def _settle(self, layer: _Layer) -> None:
         """Its weight never arrived: it stays on disk, or is new and so presumably there to be trained."""
         module = layer.module
-        vars(module)["_parameters"] = dict(module._parameters)
-        if not module.weight.is_meta:
+        if isinstance(module._parameters, _Waiting):
+            vars(module)["_parameters"] = dict(module._parameters)
+        if not getattr(module, layer.leaf).is_meta:
             return
-        store = Store.of_values(FORMATS[layer.scheme], layer.like, is_conv1d(module), layer.name)
-        convert(module, store, layer.like.dtype, layer.name)
-        if layer.has_codes and (source := offloaded_weights(module)) is not None:
+        store = Store.of_values(FORMATS[layer.scheme], layer.like, is_transposed(module), layer.name)
+        install(module, layer.leaf, store, layer.like.dtype, layer.name)
+        if (source := offloaded_weights(module)) is None:
+            return
+        source.weights[layer.leaf] = layer.like.dtype, layer.like.shape[:-2]
+        if layer.like_codes is not None and layer.read is not None:
             self.job.files.pop_all()  # the layer reads them on each call
-            source.read_weight = partial(self.reader.read, layer.name, torch.device("cpu"))
+            source.readers[layer.leaf] = partial(layer.read, torch.device("cpu"))
 
 
 def _forward(module: Any, *arguments: Any, **options: Any) -> Any:

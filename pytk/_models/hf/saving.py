@@ -1,7 +1,7 @@
-"""What `save_pretrained` writes for a model with quantised layers: a compressed-tensors checkpoint."""
+"""What `save_pretrained` writes for a model with quantised layers: a standard checkpoint."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,13 +11,24 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer
 
-from pytk._models.checkpoint.writer import Writer, is_packed
+from pytk._formats import FORMATS
+from pytk._models.checkpoint import expert_writer
+from pytk._models.checkpoint.expert_writer import SavedStack
+from pytk._models.checkpoint.writer import BlockWriter, Entries, Writer, is_packed
 from pytk._models.hf import _new_saver
 from pytk._models.hf.packed import must_stay_float
+from pytk._models.hf.stacks import layer_names
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import Store
 from pytk.nn import Linear, _state
 from pytk.nn._accelerate import offloaded_weights
+from pytk.nn._experts import is_experts
+from pytk.nn._quantized_experts import QuantizedExperts
+
+_SHARDED = (
+    "{} is sharded. Gather the state with get_model_state_dict and full_state_dict=True, "
+    "load it into an unsharded model, and save that"
+)
 
 
 def _configs(config: Any) -> list[Any]:
@@ -62,17 +73,56 @@ def _whole_store(model: Any, name: str, layer: Any) -> Store:
         from pytk.nn._sharded import whole_store
 
         if getattr(model.config, "distributed_config", None) is None:
-            raise ValueError(
-                f"{name} is sharded. Gather the state with get_model_state_dict and full_state_dict=True, "
-                "load it into an unsharded model, and save that"
-            )
+            raise ValueError(_SHARDED.format(name))
         return whole_store(layer)
-    if not layer.weight.is_meta:
-        return layer.weight._store
-    if (source := offloaded_weights(layer)) is None:
-        raise ValueError(f"{name}.weight is on the meta device, so it has no values to save")
-    weight = source["weight"]
-    return (weight if isinstance(weight, QuantizedTensor) else layer._quantized_for_one_call(weight))._store
+    return _loaded_store(f"{name}.weight", layer, "weight")
+
+
+def _loaded_store(key: str, module: Any, leaf: str) -> Store:
+    if not (own := getattr(module, leaf)).is_meta:
+        return own._store
+    if (source := offloaded_weights(module)) is None:
+        raise ValueError(f"{key} is on the meta device, so it has no values to save")
+    if isinstance(weight := source[leaf], QuantizedTensor):
+        return weight._store
+    return Store.of_values(FORMATS[own.scheme], weight, own._store.transposed, key)
+
+
+def _stacks(model: Any) -> dict[str, list[SavedStack]]:
+    """Those of each module of quantised experts."""
+    conversions, found = get_model_conversion_mapping(model, add_legacy=False), defaultdict(list)
+    for name, module in model.named_modules():
+        if not isinstance(module, QuantizedExperts):
+            continue
+        if module._share is not None:
+            raise ValueError(_SHARDED.format(name))
+        for leaf, weight in module._quantized().items():
+            key = f"{name}.{leaf}"
+            store = _loaded_store(key, module, leaf)
+            found[name].append(SavedStack(key, store, weight.dtype, layer_names(key, conversions)))
+    return found
+
+
+def _add_experts(state: Entries, writer: Writer, stacks: list[SavedStack]) -> bool:
+    """Replaces one module's entries in `state`, and says whether it is stored as codes."""
+    has_codes = expert_writer.takes_codes(writer, stacks)
+    for stack in stacks:
+        for entry in (*_state.KEYS.values(), _state.HEADER):
+            state.pop(_state.stack_key(stack.name, entry), None)
+        state |= (expert_writer.as_codes if has_codes else expert_writer.as_floats)(writer, stack)
+    return has_codes
+
+
+def _routers(modules: dict[str, Any]) -> list[str]:
+    """Other libraries make them linear layers, and must be told that they are floats."""
+    owners = {name.rpartition(".")[0] for name, module in modules.items() if is_experts(module)}
+    return [
+        name
+        for name, module in modules.items()
+        if name.rpartition(".")[0] in owners
+        and "weight" in module._parameters
+        and not isinstance(module, torch.nn.Linear)
+    ]
 
 
 class Saver(HfQuantizer):
@@ -95,7 +145,10 @@ class Saver(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # transformers saves only the adapters
         modules = dict(model.named_modules(remove_duplicate=False))
-        names, state, writer = Counter(modules.values()), model.state_dict(), Writer()
+        names, state, experts = Counter(modules.values()), model.state_dict(), _stacks(model)
+        writer: Writer = BlockWriter()
+        if not any(expert_writer.takes_codes(writer, stacks) for stacks in experts.values()):
+            writer = Writer()
         converters = [
             entry.reverse_transform() for entry in _conversions(model) if isinstance(entry, WeightConverter)
         ]
@@ -115,12 +168,14 @@ class Saver(HfQuantizer):
                     state |= {f"{name}.{key}": tensor for key, tensor in written[layer].items()}
                 else:
                     state[f"{name}.weight"] = written[layer]["weight"]
+        coded = {name for name, stacks in experts.items() if _add_experts(state, writer, stacks)}
         forget_quantization(config := _own_config(model))
-        if written:
+        if written or experts:
             linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear)]
-            config.quantization_config = writer.config(linear)
+            floats = [name for name, module in modules.items() if is_experts(module) and name not in coded]
+            config.quantization_config = writer.config(linear + _routers(modules), floats)
             # Reading such a checkpoint, transformers takes experts that are stored one by one to be quantised
-            # too, and would not find ours, which are floats. Stored whole, they load as they are.
+            # too, and would not find those that are floats. Stored whole, they load as they are.
             # Keys keep the model's own names too: under another, transformers leaves a scale in fp32, and the
             # layer then no longer fits a 16-bit model.
             model._weight_conversions = [
