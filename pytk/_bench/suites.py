@@ -14,6 +14,7 @@ from pytk._bench.models import WIDE, unseen_shapes
 from pytk._bench.moe import MODELS, ROUTERS, TOKENS, moe, route
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
+from pytk._bench.whole_model import moe_model
 
 SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
 LARGE = [
@@ -141,6 +142,13 @@ _FIXED = [
         )
         for name, title in {"layers": "the linear layers of a", "block": "a whole"}.items()
         for scheme in ("fp8", "fp8-block", "int8", "nvfp4")
+    ),
+    Suite(
+        "model-moe",
+        "eight layers of Qwen3-30B-A3B in transformers, as fp8-block",
+        [(1,), (4096,)],
+        partial(moe_model, scheme="fp8-block"),
+        axes="tokens",
     ),
     Suite("wide-fp8", "real layers, FP8 with tensor scales", WIDE, fp8),
     Suite("wide-row", "real layers, FP8 with row scales", WIDE, partial(fp8, row_scales=True)),

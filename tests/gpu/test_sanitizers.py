@@ -140,6 +140,32 @@ def test_nvfp4(tool):
     )
 
 
+@pytest.mark.parametrize("half", range(2))
+@every_tool
+def test_experts_with_wild_ids_and_the_router(tool, half):
+    assert_clean(
+        tool,
+        f"""
+        from moe_oracle import SCHEMES, Layer
+        from random_moe_calls import checked_call, paths_of, run_moe
+        for scheme in SCHEMES[{half}::2]:
+            for tokens, hidden, inner in (2, 208, 48), (150, 256, 128):
+                layer = Layer(3, hidden, inner, scheme, "cuda", biased=tokens == 2)
+                x, ids, weights = layer.inputs(tokens, 2)
+                ids[0, 0], ids[1, 1] = -1, 2**40
+                call = checked_call(x, layer.gate_up, layer.down, ids, weights, **layer.options)
+                for path in paths_of(call):
+                    run_moe(call, torch.empty_like(x), path)
+        # Enough pairs for a cluster to sort them.
+        layer = Layer(70, 16, 16, None, "cuda")
+        layer(*layer.inputs(40 if TOOL == "racecheck" else 1500, 6))
+        x, w = torch.randn(13, 64).half().cuda(), torch.randn(72 + 1000 * {half}, 64).half().cuda()
+        pytk.route(x, w, 5)
+        pytk.route(x, w, 5, scoring="sigmoid", groups=8, top_groups=3, choice_bias=w[:, 0].float())
+        """,
+    )
+
+
 @pytest.mark.nvcc
 @every_tool
 def test_plans_and_the_transposition(tool):

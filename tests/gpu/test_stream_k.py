@@ -57,6 +57,24 @@ def test_a_graph_keeps_its_workspace_through_replays_and_larger_calls():
         assert bool((outs == outs[0]).all()) and not bystander.any()
 
 
+def test_lockstep_is_right_on_an_old_workspace_and_on_two_streams():
+    """A wave's inputs are so large that the blocks wait for each other between waves."""
+    x, w = (ternary(rows, 12288, device="cuda", dtype=torch.bfloat16) for rows in (4100, 4608))
+    call = {"x": x, "w": w, "out_dtype": torch.float32}
+    waiting = [config for config in configs(call) if config.workspace_bytes and not config.streams_k]
+    assert waiting
+    exact, streams = x.double() @ w.double().T, [torch.cuda.Stream() for _ in range(2)]
+    torch.cuda.synchronize()
+    for config in waiting:
+        outs = []
+        for leftovers, stream in zip((0, 255, 1, 0), streams * 2, strict=True):
+            with torch.cuda.stream(stream):
+                torch.full((config.workspace_bytes,), leftovers, dtype=torch.uint8, device="cuda")
+                outs.append(run_forced(call, config))
+        torch.cuda.synchronize()
+        assert all(bool((out == exact).all()) for out in outs), config.name
+
+
 def test_three_streams_at_once_finish_and_repeat_their_bits():
     """Each launch wants the whole card, so its blocks start at different times."""
     calls = [
