@@ -17,17 +17,21 @@ HOOKS = {
 }
 
 
-def code_that_loads(folder, kernels, hook=None, late_warps=False):
+def code_that_loads(folder, kernels, hook=None, late_warps=False, others=()):
+    """`others` names built-in source files to add."""
     assert hook is None or hook in HOOKS
     head = f'#define PYTK_TEST_HOOK "{hook}"\n' if hook else ""
     if late_warps:
         source = '#include "late_warps.cuh"\n' + catalog.gemm_source(kernels, "WithLateWarps")
     else:
         source = catalog.gemm_source(kernels)
-    (folder / "unit.cu").write_text(head + source)
+    sources = {"gemms": source} | {name: catalog.builtin_sources()[name] for name in others}
+    for name, text in sources.items():
+        (folder / f"{name}.cu").write_text(head + text)
     nvcc, unit = find_nvcc(), folder / "unit.so"
     includes = [ROOT / "kernels", ROOT / "tests/gpu", GENERATED]
     includes += [THUNDERKITTENS / "include", THUNDERKITTENS / "prototype"]
     flags = [*NVCC_FLAGS, *(f"-I{include}" for include in includes), f"-L{nvcc.lib}", "-shared"]
-    subprocess.run([nvcc.path, *flags, folder / "unit.cu", "-o", unit], check=True, capture_output=True)
+    files = [folder / f"{name}.cu" for name in sources]
+    subprocess.run([nvcc.path, *flags, *files, "-o", unit], check=True, capture_output=True)
     return f"import pytk._C; pytk._C._set_builtin_unit({bytes(unit)!r})"

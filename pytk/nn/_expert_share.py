@@ -36,13 +36,28 @@ class ExpertShare:
                 tensor = DTensor.from_local(tensor, self.mesh, [self.layout], run_check=False)
             return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
 
+        count = len(given[0])
+        if self.layout != Replicate() and not isinstance(given[0], DTensor):
+            extra = self._most_tokens(given[0]) - count
+            given = tuple(
+                torch.nn.functional.pad(tensor, (0, 0, 0, extra), value=nothing) if extra else tensor
+                for tensor, nothing in zip(given, (0, -1, 0), strict=True)
+            )
         x, ids, weights = map(whole, given)
         # Other ranks' ids then lie outside the range.
         share = DTensor.from_local(
             layer(x, ids - self.own.start, weights), self.mesh, [Partial()], run_check=False
         )
         out = share.redistribute(placements=[self.layout])
-        return out if isinstance(given[0], DTensor) else out.to_local()
+        return out if isinstance(given[0], DTensor) else out.to_local()[:count]
+
+    def _most_tokens(self, x: torch.Tensor) -> int:
+        """On any rank, since collectives take one size. A graph cannot ask, so its ranks must agree."""
+        if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return len(x)
+        most = torch.tensor(len(x), device=x.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, self.mesh.get_group())
+        return int(most)
 
     def spread(self, entries: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """A quantised weight's entries as shards of the whole weight's."""

@@ -106,7 +106,7 @@ class ExpertParallel(parallel.ParallelStyle):
 
     Args:
         input_layouts: `Replicate()`, the default, where every rank has the same tokens. With `Shard(0)`, each
-            has equally many of its own, and gets their results.
+            has its own, and gets their results.
     """
 
     def __init__(self, *, input_layouts: Placement | None = None) -> None:

@@ -10,7 +10,7 @@ import pytest
 from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
-from pytk._build.catalog import GemmKernel, T128x64, T128x96
+from pytk._build.catalog import GemmKernel, S16x64, T128x64, T128x96
 
 pytestmark = [
     pytest.mark.gpu,
@@ -19,8 +19,8 @@ pytestmark = [
 every_tool = pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
 
 # In these kernels a warp reads or writes shared memory together, and then one lane arrives on a semaphore.
-# racecheck credits only that lane's accesses. The last test shows that it objects to nothing else.
-ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_scaled")
+# racecheck credits only that lane's accesses. The last two tests show that it objects to nothing else.
+ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_(scaled|block_scaled|fused|gathered)")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
@@ -207,6 +207,7 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
     kernels = [
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
         GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x96),
+        GemmKernel("e4m3", "e4m3", "block_scaled", S16x64),
     ]
     code = f"""
         {code_that_loads(tmp_path, kernels, "every_lane_arrives" if every_lane else None)}
@@ -218,3 +219,18 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
         """
     reported = {re.search(r"gemm_\w+", access)[0] for access in assert_clean("racecheck", code)}
     assert reported == (set() if every_lane else {kernel.name for kernel in kernels})
+
+
+@pytest.mark.nvcc
+def test_racecheck_is_content_with_the_experts_when_every_lane_arrives(tmp_path):
+    kernels, others = [GemmKernel("e4m3", "e4m3", "scaled", T128x64)], ("rowwise", "moe", "fused_experts")
+    code = f"""
+        {code_that_loads(tmp_path, kernels, "every_lane_arrives", others=others)}
+        from moe_oracle import Layer
+        from random_moe_calls import checked_call, run_moe
+        layer = Layer(3, 1024, 128, "fp8-block", "cuda")
+        x, ids, weights = layer.inputs(150, 2)
+        for path in "gathered", "fused":
+            run_moe(checked_call(x, layer.gate_up, layer.down, ids, weights), torch.empty_like(x), path)
+        """
+    assert assert_clean("racecheck", code) == []

@@ -137,6 +137,8 @@ def test_state_dicts_pickles_and_casts(name, scheme, device):
 @torch.no_grad()
 def test_a_model_compiles_whole(scheme, device):
     model = mixture("qwen3_moe", device)
+    # Otherwise the traced model builds a mask, and so gets another attention kernel on a GPU.
+    model.set_attn_implementation("eager")
     quantized(model, scheme) if scheme else model.set_experts_implementation("pytk")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(TOKENS.to(device), use_cache=False).logits.float().cpu(), logits(model))

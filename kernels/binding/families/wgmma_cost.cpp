@@ -61,9 +61,11 @@ class Prediction {
   double waves_us(double clusters, double stages, double done, double epilogues) const {
     const double blocks = clusters * cluster.size();
     const int per_sm = clusters > machine.resident[1][cluster.size()] ? 2 : 1;
+    // Only a group's last rows can be ragged, which matters less the longer it is.
+    const double ragged_share = work.groups > 1 ? std::min(1., 128. * cluster.m * work.groups / work.m) : 0;
     // About half of an epilogue hides behind the other warpgroup's wgmma.
     const double between_tiles =
-        c.between_tiles + epilogue_cycles() / 2 + (work.groups > 1) * cols * c.per_ragged_col;
+        c.between_tiles + epilogue_cycles() / 2 + ragged_share * cols * c.per_ragged_col;
     const double cycles = stages * stage_slabs * slab_cycles(blocks, per_sm) + epilogues * between_tiles;
     // Where there is room for the next call's blocks too, they are spread evenly.
     const bool is_spread = per_sm < config.kernel->info.blocks_per_sm;

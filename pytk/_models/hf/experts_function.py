@@ -14,7 +14,7 @@ _REGISTRY = "transformers.integrations.moe"
 
 
 @torch.compiler.assume_constant_result
-def _activation(module: Any) -> tuple[str, bool] | None:
+def _pytk_find_activation(module: Any) -> tuple[str, bool] | None:
     if "_pytk_activation" not in vars(module):
         reason = _experts.experts_obstacle(module)
         found = None if reason else _experts.activation_of(module)
@@ -24,8 +24,16 @@ def _activation(module: Any) -> tuple[str, bool] | None:
     return vars(module)["_pytk_activation"]
 
 
+@torch.compiler.assume_constant_result
+def _add_method(kind: Any) -> None:
+    """While it traces, torch 2.11 can hand a module to such a function only as a method's `self`."""
+    if not hasattr(kind, "_pytk_find_activation"):
+        kind._pytk_find_activation = _pytk_find_activation
+
+
 def _forward(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    if (activation := _activation(module)) is not None:
+    _add_method(type(module))
+    if (activation := module._pytk_find_activation()) is not None:
         if _experts.takes(module, x):
             return _experts.multiply(module, _experts.Activation(*activation), x, ids, weights)
         if not torch.compiler.is_compiling():

@@ -41,14 +41,15 @@ def run(experts, x, ids, weights, gradient):
     [("qwen3_moe", None), ("qwen3_moe", "fp8-block"), ("mixtral", "nvfp4"), ("gpt_oss", "int8")],
 )
 def test_results_and_gradients(name, scheme, layout, mesh, device):
-    """Rank 1 starts with other weights, which rank 0's must replace."""
+    """Rank 1 starts with other weights, which rank 0's must replace. By tokens, it has one fewer."""
     whole, own = (
         model(name, scheme, device, seed).model.layers[0].mlp.experts for seed in (0, mesh.get_rank())
     )
     parallelize_module(own, mesh, ExpertParallel(input_layouts=layout))
-    torch.manual_seed(mesh.get_rank() if layout == Shard(0) else 9)
-    x, gradient = torch.randn(2, 6, 256).to(device, torch.bfloat16)
-    inputs = x, torch.rand(6, 5).argsort(1)[:, :2].to(device), torch.rand(6, 2).to(x), gradient
+    torch.manual_seed(seed := mesh.get_rank() if layout == Shard(0) else 2)
+    count = 6 - seed
+    x, gradient = torch.randn(2, count, 256).to(device, torch.bfloat16)
+    inputs = x, torch.rand(count, 5).argsort(1)[:, :2].to(device), torch.rand(count, 2).to(x), gradient
     for got, expected in zip(run(own, *inputs), run(whole, *inputs), strict=True):
         assert error(got, expected) < 0.01
     assert not scheme or len(own.down_proj) == len(torch.arange(5).chunk(mesh.size())[mesh.get_rank()])
