@@ -1,8 +1,8 @@
 // Sorts pairs by expert, in one launch and with no memory to clear.
 //
 // The grid is one cluster. Each block counts a range of the pairs, reads the others' counts from their shared
-// memory, and places its range. An expert's rows come in no fixed order. That changes no result, since a GEMM
-// treats all of a group's rows alike.
+// memory, and places its range. An expert's rows come in no fixed order. That changes no result, since the
+// layer's GEMMs are batch invariant.
 #pragma once
 
 #include "../gemm/scheduler/grouped.cuh"

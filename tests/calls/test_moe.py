@@ -12,6 +12,8 @@ from moe_oracle import GATED, SCHEMES, UNGATED, Layer
 from random_moe_calls import check_every_path, check_moe
 
 import pytk
+from pytk._moe.call import checked_call
+from pytk._moe.run import _launch_of
 
 
 def poison_free_memory(device):
@@ -255,6 +257,28 @@ def test_explain_gives_the_launches_and_memory_that_is_linear_in_tokens(scheme):
     assert len(one.launches) == 2 and "few tokens" in str(one) and "sort_pairs" in some.launches
     assert 9 < many.workspace / some.workspace <= 10
     assert many.workspace <= (40960 * 8 + 128 * 15) * (2 * 2048 + 6 * 768 + 128)
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize(("experts", "hidden", "inner"), [(2, 384, 128), (1, 4096, 128), (4, 256, 4096)])
+def test_no_gemm_of_a_layer_splits_k(experts, hidden, inner, scheme):
+    """A row's bits would then follow its place among its expert's, which changes from run to run."""
+    x, *weights = (
+        torch.empty(shape, dtype=torch.float16, device="meta")
+        for shape in ((111, hidden), (experts, 2 * inner, hidden), (experts, hidden, inner))
+    )
+    weights = [pytk.quantize_weight(w, scheme) if scheme else w for w in weights]
+    call = checked_call(x, *weights, x[:, :1].long(), x[:, :1])
+    gemms = pytk._C._explain_moe(_launch_of(call, x, "general"))[2]
+    assert [(gemm.cluster[2], gemm.streams_k) for gemm in gemms] == [(1, False)] * 2
+
+
+@pytest.mark.gpu
+def test_a_small_layer_with_a_long_k_repeats_its_bits():
+    layer = Layer(2, 2048, 128, None, "cuda", torch.float16, "gelu_tanh")
+    x, ids, weights = layer.inputs(333, 1)
+    outs = torch.stack([layer(x, ids, weights, torch.empty_like(x).float()) for _ in range(50)])
+    assert bool((bits(outs) == bits(outs[0])).all())
 
 
 @pytest.mark.gpu

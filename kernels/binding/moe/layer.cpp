@@ -82,6 +82,8 @@ ProductLayout::ProductLayout(const MoeCall& moe, const Product& product, const T
   call.grouping.offsets = view_of(ends ? ends.data : Launcher::anywhere, DType::int32, {moe.experts()}, {1});
   call.x.data.place = call.x.scale.tensor.place = call.grouping.offsets.place = moe.x.place;
   call.epilogue.out_dtype = moe.x.type;
+  // The sort leaves an expert's rows in any order, and split-K adds in an order that follows a row's place.
+  call.options.batch_invariant = true;
   const Problem problem = check_gemm(call);
   layout = lay_out(call, problem);
   layout.groups.zeroes_the_rest = false;

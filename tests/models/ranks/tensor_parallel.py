@@ -146,7 +146,9 @@ def test_transformers_tp_plan_loads_runs_and_saves(scheme, is_quantized, mesh, d
     model = pytk.from_pretrained(folder / "in", scheme, distributed_config=config)
     layers = quantized_layers(model)
     down = layers["model.layers.0.mlp.down_proj"]
-    assert len(layers) == 8 and down.in_features == 512 == down.weight.to_local().shape[1] * mesh.size()
+    # With one rank, transformers shards nothing.
+    own = down.weight.to_local() if mesh.size() > 1 else down.weight
+    assert len(layers) == 8 and down.in_features == 512 == own.shape[1] * mesh.size()
     assert error(logits(model), logits(quantized(whole, scheme))) < 0.08
     model.save_pretrained(folder / "out")
     dist.barrier()
