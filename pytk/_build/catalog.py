@@ -144,7 +144,7 @@ _LOADERS = {
 }
 _GEMM_HEADERS = ("formats/nvfp4/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
 _LARGE_TILE = 128 * 176  # no smaller one is chosen for a GEMM of many long waves
-_ONE_TMA_BOX = 256  # a taller tile needs its cluster to load x, and so cannot split K
+ONE_TMA_BOX = 256  # a taller tile needs its cluster to load x, and so cannot split K
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class GemmKernel:
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.stages}, {shape.slabs}, {shape.swapped}".lower()
         order = "transposed" if self.w_transposed else "k_major"
         scheduler = "DenseOrGroupedScheduler<tile>"
-        scheduler = f"SplitK<{scheduler}>" if shape.tile_m <= _ONE_TMA_BOX else scheduler
+        scheduler = f"SplitK<{scheduler}>" if shape.tile_m <= ONE_TMA_BOX else scheduler
         scheduler = f"StreamK<{scheduler}>"
         scheduler = f"Lockstep<{scheduler}>" if shape.tile_m * shape.tile_n >= _LARGE_TILE else scheduler
         scale = "ScalarScale" if shape.scalars_only else "Scale"

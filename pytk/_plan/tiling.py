@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pytk._build.catalog import Shape, dense_shapes
+from pytk._build.catalog import ONE_TMA_BOX, Shape, dense_shapes
 
 _SLAB_BYTES, _SLOT_BYTES, _SHARED_BYTES = 128, 2048, 227 * 1024
 _WGMMA_SHAPES = (
@@ -67,7 +67,9 @@ def _fitted(shape: Shape, stages: int | None, needs: Needs) -> Shape:
 
 def for_planner(needs: Needs, stages: int | None) -> list[Shape]:
     """The tiles of the built-in kernels for these types, among which the planner chooses at each call."""
-    shapes = dense_shapes(needs.x_type, needs.promoted, needs.w_transposed)
+    # Every kernel of a plan can split K, which rules out the tallest tiles.
+    built_in = dense_shapes(needs.x_type, needs.promoted, needs.w_transposed)
+    shapes = [shape for shape in built_in if shape.tile_m <= ONE_TMA_BOX]
     # Swapped tiles store gated outputs one by one, which only suits a few rows that no other tile fits.
     if needs.gated:
         shapes = [

@@ -18,9 +18,12 @@ from every_kernel import (
     streamed,
 )
 from inputs import E4M3
+from moe_oracle import Layer
 
 import pytk
 import pytk._C as _C
+from pytk._moe.call import checked_call
+from pytk._moe.run import explain_moe
 
 
 def meta(*shape, device="meta", dtype=E4M3):
@@ -118,6 +121,11 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
         calls.append(nvfp4_call(x_type, "prepacked", batch, m, n, 16, "cpu")[0])
     calls += [gemv_call(x_type, "linear", (3,), 139, 4160, "cpu")[0] for x_type in NVFP4_X_TYPES]
     reached |= {config.kernel for call in calls for config in configs(call)}
+    for scheme, dtype in (None, torch.float16), (None, torch.bfloat16), ("fp8-block", torch.bfloat16):
+        layer = Layer(6, 640, 256, scheme, "cpu", dtype)
+        x, ids, weights = (tensor.to("meta") for tensor in layer.inputs(300, 3))
+        call = checked_call(x, layer.gate_up.to("meta"), layer.down.to("meta"), ids, weights)
+        reached |= {explain_moe(call, path).kernel for path in ("gathered", "fused")}
     assert reached == {name for name in _C._kernel_names() if name.startswith(("gemm", "skinny", "gemv"))}
 
 
