@@ -113,7 +113,7 @@ class StackReader:
                 )
                 store = store.map(lambda part: part.to(device, copy=True))
             elif self.has_codes:
-                store = Store(format, self._packed_whole(stack.key, device), stack.shape, transposed)
+                store = Store(format, self._packed_whole(stack.key, whole, device), stack.shape, transposed)
             else:
                 values = whole.to(device) if first is None else first
                 store = Store.of_values(format, values, transposed, stack.key)
@@ -123,13 +123,12 @@ class StackReader:
             )
         return store
 
-    def _packed_whole(self, key: str, device: torch.device) -> Parts:
+    def _packed_whole(self, key: str, codes: torch.Tensor, device: torch.device) -> Parts:
         shape, name = self.stack.shape, self._scale_key(key)
         experts, n, _ = shape
         rows = [(experts, n, 1), (experts, n), (experts, 1, 1), (experts,)]
         shapes = [scale_shape(shape, "block")] if self.scheme == "fp8-block" else rows
-        codes = self._oriented(self.tensors.take(key))
-        codes = self.reader.take(key, (codes.dtype,), [shape], codes)
+        codes = self.reader.take(key, (codes.dtype,), [shape], self._oriented(codes))
         scale = finite(
             name, self.reader.take(name, SCALE_TYPES, shapes, self._oriented(self.tensors.take(name))).float()
         )

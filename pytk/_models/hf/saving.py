@@ -11,7 +11,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer
 
-from pytk._formats import FORMATS
 from pytk._models.checkpoint import expert_writer
 from pytk._models.checkpoint.expert_writer import SavedStack
 from pytk._models.checkpoint.writer import BlockWriter, Entries, Writer, is_packed
@@ -85,7 +84,7 @@ def _loaded_store(key: str, module: Any, leaf: str) -> Store:
         raise ValueError(f"{key} is on the meta device, so it has no values to save")
     if isinstance(weight := source[leaf], QuantizedTensor):
         return weight._store
-    return Store.of_values(FORMATS[own.scheme], weight, own._store.transposed, key)
+    return Store.of_values(own._store.format, weight, own._store.transposed, key)
 
 
 def _stacks(model: Any) -> dict[str, list[SavedStack]]:
