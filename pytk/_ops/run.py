@@ -9,8 +9,8 @@ from pytk._ops.call import Call
 from pytk._ops.plain import plain_gemm, warn_if_accelerator
 from pytk._ops.repack import ROW_ALIGNMENT, with_aligned_rows
 
-# For each `w_format`, the function that gives the same product with plain operands. The call has an `out`.
-DECODERS: dict[str, Callable[[Call, _C._CheckedGemm], Call]] = {}
+# For each `w_format`, the function that writes a call's `out` without that format's kernels.
+PLAIN_PATHS: dict[str, Callable[[Call, _C._CheckedGemm], object]] = {}
 
 
 def repacked(call: Call) -> Call:
@@ -48,7 +48,7 @@ def run_gemm(call: Call) -> torch.Tensor:
         return out
     call = call | {"out": out}
     if call.get("w_format") and not (checked.on_hopper and x.shape[-1]):
-        run_gemm(DECODERS[call["w_format"]](call, checked))
+        PLAIN_PATHS[call["w_format"]](call, checked)
     elif not checked.on_hopper:
         warn_if_accelerator(out.device)
         plain_gemm(call, checked)

@@ -106,6 +106,10 @@ void read_scales(const GemmCall& call, Problem& problem) {
                        " scales, which need FP8 inputs; ", call.x.data.type_str(),
                        " takes tensor and row scales");
     }
+    if (shape->along_k() && call.w.coded_scales) {
+      fail<ValueError>(scale->name, " has the shape of ", kind_name(shape->kind),
+                       " scales; with 4-bit weights it must be a tensor or row scale");
+    }
   }
 }
 

@@ -21,4 +21,12 @@ const Format& Format::named(std::string_view name) {
   fail<ValueError>("pytk has no format named ", name);
 }
 
+Matrices Format::place_scales(const GemmCall& call, const Operand& operand, const OperandShape& shape,
+                              Copies& copies) const {
+  const Tensor& scales = operand.coded_scales;
+  const int leading = scales.dims() - 1;
+  return place_matrices(scales, shape.matrices, scales.sizes.product(shape.is_stack, leading),
+                        fold_rows(scales, shape.is_stack, leading), scale_alignment(call), copies);
+}
+
 }  // namespace pytk

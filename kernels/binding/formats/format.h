@@ -15,6 +15,7 @@ struct FormatFacts {
   double bytes_per_value;  // with its scales; 0 where the tensor's type says
   // The kernels' decoding leaves values this many times too small. It takes the place of a scale of x.
   float decoding_factor;
+  DType quantized_x_type = DType::other;  // where that is not the type of w's tensor
 };
 
 // Making one adds it to those that `named` finds.
@@ -40,9 +41,9 @@ class Format : public FormatFacts {
   // Only for a format with coded scales.
   // Whether a tile's bytes lie together in this variant. Otherwise a stage takes a few from every row.
   virtual bool is_tiled(int /*variant*/) const { return false; }
-  virtual Matrices place_scales(const GemmCall&, const Operand&, const OperandShape&, Copies&) const {
-    return {};
-  }
+  virtual Matrices place_scales(const GemmCall&, const Operand&, const OperandShape&, Copies&) const;
+  // The GEMV reads them one at a time.
+  static int scale_alignment(const GemmCall& call) { return call.options.x_is_vector ? 1 : tma_alignment; }
   virtual ScaleBytes scale_bytes(const OperandLayout&, int) const { return {}; }
   // Such an x is decoded into the workspace first, as contiguous matrices whose rows are padded with zeros to
   // a multiple of `decoded_step`. Its values are `decoding_factor` times too small.
@@ -54,5 +55,8 @@ class Format : public FormatFacts {
   virtual void decode(const Device&, CUstream, const OperandLayout& /*from*/, const OperandLayout& /*to*/,
                       const Workload&) const {}
 };
+
+// For an x of one value in each element.
+void check_plain_ranks(const Tensor& x, const Tensor& w, bool batched);
 
 }  // namespace pytk

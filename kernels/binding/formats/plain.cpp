@@ -38,13 +38,7 @@ class PlainFormat final : public Format {
 
   MatrixShape read_sizes(const GemmCall& call, bool batched) const override {
     const Tensor &x = call.x.data, &w = call.w.data;
-    if (w.dims() != 2 && w.dims() != 3)
-      fail<ValueError>("w must be [N, K] or [L, N, K]; got shape ", w.sizes.str());
-    if (x.dims() == 0) fail<ValueError>("x must be [..., K]; got a tensor with no dimensions");
-    if (batched && (x.dims() != 3 || x.sizes[0] != w.sizes[0])) {
-      fail<ValueError>("x must be [L, M, K] with L = ", w.sizes[0], " since w has shape ", w.sizes.str(),
-                       "; got shape ", x.sizes.str());
-    }
+    check_plain_ranks(x, w, batched);
     if (x.sizes[-1] != w.sizes[-1]) {
       fail<ValueError>("x has K = ", x.sizes[-1], " (shape ", x.sizes.str(), ") but w has K = ", w.sizes[-1],
                        " (shape ", w.sizes.str(), "); w must be [N, K]",
@@ -57,6 +51,16 @@ class PlainFormat final : public Format {
 const PlainFormat format;
 
 }  // namespace
+
+void check_plain_ranks(const Tensor& x, const Tensor& w, bool batched) {
+  if (w.dims() != 2 && w.dims() != 3)
+    fail<ValueError>("w must be [N, K] or [L, N, K]; got shape ", w.sizes.str());
+  if (x.dims() == 0) fail<ValueError>("x must be [..., K]; got a tensor with no dimensions");
+  if (batched && (x.dims() != 3 || x.sizes[0] != w.sizes[0])) {
+    fail<ValueError>("x must be [L, M, K] with L = ", w.sizes[0], " since w has shape ", w.sizes.str(),
+                     "; got shape ", x.sizes.str());
+  }
+}
 
 const Format& Format::plain() { return format; }
 

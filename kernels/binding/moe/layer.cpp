@@ -11,6 +11,11 @@
 
 namespace pytk {
 
+DType Product::x_type(DType tokens) const {
+  const DType of_format = call.w.format->quantized_x_type;
+  return quantizing == Quantizing::none ? tokens : of_format == DType::other ? call.w.data.type : of_format;
+}
+
 Choices MoeCall::choices() const {
   return {.ids = ids.data,
           .token_stride = ids.strides[0],

@@ -14,7 +14,7 @@ struct Product {
 
   int padded_k() const { return call.w.prepacked ? int(call.w.prepacked->k) : k; }
   // Of x, as the tensor cores get it.
-  DType x_type(DType tokens) const { return quantizing == Quantizing::none ? tokens : call.w.data.type; }
+  DType x_type(DType tokens) const;
 };
 
 enum class MoePath {

@@ -84,7 +84,10 @@ Workload Workload::of(const GemmCall& call, const Problem& problem, const GemmLa
 }
 
 bool Workload::is_served_by(const GemmTraits& traits) const {
-  return traits.accumulation == accumulation && reads(traits.x, x) && reads(traits.w, w) &&
+  // A w that is decoded has its own scales along K, and they decide how its sums are kept.
+  const bool sums_so =
+      traits.w.decoded ? accumulation != Accumulation::scaled : traits.accumulation == accumulation;
+  return sums_so && reads(traits.x, x) && reads(traits.w, w) &&
          !(features & ~(traits.supports | Feature::optional)) && !(traits.demands & ~features) &&
          (traits.out_type == DType::other ? out_type != DType::int8 : traits.out_type == out_type) &&
          (!(features & Feature::addend) || traits.addend_type == addend_type) && n % traits.n_multiple == 0;

@@ -5,12 +5,10 @@
 #include "binding/families/wgmma_params.h"
 #include "binding/runtime/builtin.h"
 #include "formats/nvfp4/abi.h"
+#include "formats/pieces/format.h"
 
 namespace pytk::nvfp4 {
 namespace {
-
-// A row of prepacked pieces has 2K words, and TMA's coordinates are 32-bit.
-constexpr int64_t max_k = 1'000'000'000;
 
 constexpr char code_types[] = "packed e2m1 (torch.uint8 or torch.float4_e2m1fn_x2)";
 
@@ -42,20 +40,6 @@ void check_ranks(const Tensor& x, const Tensor& w, bool batched, bool is_vector)
                                : "..., ",
                    holds_codes(x.type) ? "K/2" : "K", "] since ", w.name, " has shape ", w.sizes.str(),
                    "; got shape ", x.sizes.str());
-}
-
-// PackedNvfp4 checks this too, but its tensors can be resized afterwards.
-void check_prepacked(const Operand& w, const OperandShape& shape) {
-  for (const auto& [tensor, piece] :
-       {std::pair{&w.data, piece_code_bytes}, {&w.coded_scales, piece_scale_bytes}}) {
-    Dims wanted = shape.is_stack ? Dims{shape.matrices} : Dims{};
-    wanted.push(ceil_div<int64_t>(shape.rows, piece_rows));
-    wanted.push(ceil_div<int64_t>(shape.k, slab_codes) * piece);
-    if (tensor->sizes != wanted) {
-      fail<ValueError>("w is damaged: it was packed for N = ", shape.rows, " and K = ", shape.k,
-                       ", which needs shape ", wanted.str(), ", but holds ", tensor->sizes.str());
-    }
-  }
 }
 
 Layout read_layout(const Tensor& codes, const Tensor& scales, const OperandShape& shape) {
@@ -104,8 +88,7 @@ class Nvfp4Format final : public Format {
     check_ranks(x, w, batched, call.options.x_is_vector);
     const auto [n, k] =
         call.w.prepacked.value_or(MatrixShape{w.sizes[-2], 2 * std::min(w.sizes[-1], max_extent)});
-    if (k > max_k)
-      fail<ValueError>(w.name, " of shape ", w.sizes.str(), " is too large: K must be at most ", max_k);
+    check_k_of_pieces(w, k);
     if (k % block_codes) {
       fail<ValueError>(
           w.name, " has K = ", k, " (shape ", w.sizes.str(),
@@ -121,7 +104,7 @@ class Nvfp4Format final : public Format {
 
   int read_variant(const Operand& operand, const OperandShape& shape) const override {
     if (!operand.prepacked) return int(read_layout(operand.data, operand.coded_scales, shape));
-    check_prepacked(operand, shape);
+    check_pieces(operand, shape, slab_codes, piece_scale_bytes);
     return int(Layout::prepacked);
   }
 
@@ -139,17 +122,13 @@ class Nvfp4Format final : public Format {
   // Blocked scales become a matrix with an atom in each row.
   Matrices place_scales(const GemmCall& call, const Operand& operand, const OperandShape& shape,
                         Copies& copies) const override {
+    if (Layout(shape.variant) != Layout::blocked) return Format::place_scales(call, operand, shape, copies);
     const Tensor& scales = operand.coded_scales;
-    const int leading = scales.dims() - 1, alignment = call.options.x_is_vector ? 1 : tma_alignment;
-    if (Layout(shape.variant) != Layout::blocked) {
-      return place_matrices(scales, shape.matrices, scales.sizes.product(shape.is_stack, leading),
-                            fold_rows(scales, shape.is_stack, leading), alignment, copies);
-    }
     const int64_t bytes = blocked_bytes(shape.rows, shape.k);
     Tensor atoms = scales;
     atoms.sizes = {atom_bytes}, atoms.strides = {scales.strides[-1]};
-    const RowStrides strides{!shape.is_stack ? 0 : leading ? scales.strides[0] : bytes, atom_bytes};
-    return place_matrices(atoms, shape.matrices, bytes / atom_bytes, strides, alignment, copies);
+    const RowStrides strides{!shape.is_stack ? 0 : scales.dims() > 1 ? scales.strides[0] : bytes, atom_bytes};
+    return place_matrices(atoms, shape.matrices, bytes / atom_bytes, strides, scale_alignment(call), copies);
   }
 
   ScaleBytes scale_bytes(const OperandLayout& operand, int k) const override {
@@ -186,13 +165,6 @@ class Nvfp4Format final : public Format {
 };
 
 const Nvfp4Format format;
-
-// Boxes have at most 256 columns, so wider ones are counted in words.
-CUtensorMap unswizzled_map(const Matrices& bytes, int box_rows, int box_bytes) {
-  const Matrices words{bytes.data,     DType::int32,           bytes.batches,       bytes.rows,
-                       bytes.cols / 4, bytes.batch_stride / 4, bytes.row_stride / 4};
-  return encode_tensor_map(words, box_rows, box_bytes / 4, false);
-}
 
 // The boxes that CodedTile::load asks for.
 WParams w_params(const Launch& launch, WParams::Maps& maps) {

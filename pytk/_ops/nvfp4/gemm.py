@@ -11,9 +11,9 @@ from pytk._ops.coded import CodedTensor, as_codes
 from pytk._ops.library import dispatch_gemm
 from pytk._ops.nvfp4.packed import PackedNvfp4
 from pytk._ops.nvfp4.plain import as_16_bit_call
-from pytk._ops.run import DECODERS
+from pytk._ops.run import PLAIN_PATHS, run_gemm
 
-DECODERS["nvfp4"] = as_16_bit_call
+PLAIN_PATHS["nvfp4"] = lambda call, checked: run_gemm(as_16_bit_call(call, checked))
 
 
 @gemm_function

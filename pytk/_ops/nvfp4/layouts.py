@@ -7,25 +7,13 @@ import torch
 from einops import rearrange
 
 from pytk._ops.checks import check_device, check_tensor
+from pytk._ops.four_bit import padded_bytes, round_up
 
 BLOCK = 16
 SCALE_TYPE = torch.float8_e4m3fn
 CODE_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 _ATOM_ROWS, _ATOM_COLS = 128, 4
 _LINEAR, _BLOCKED = "... (down quarter row) (across col)", "... (down across row quarter col)"
-
-
-def round_up(count: int, step: int) -> int:
-    return (count + step - 1) // step * step
-
-
-def two_to_a_byte(nibbles: torch.Tensor) -> torch.Tensor:
-    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-
-
-def padded_bytes(matrices: torch.Tensor, row_step: int, col_step: int) -> torch.Tensor:
-    rows, cols = matrices.shape[-2:]
-    return torch.nn.functional.pad(matrices.view(torch.uint8), (0, -cols % col_step, 0, -rows % row_step))
 
 
 def _blocked_length(rows: int, cols: int) -> int:

@@ -8,22 +8,13 @@ from einops import rearrange
 
 from pytk._ops.checks import check_device, check_tensor
 from pytk._ops.coded import as_codes
-from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, linear_scales, padded_bytes, round_up, two_to_a_byte
+from pytk._ops.four_bit import FOR_16_BITS, PIECE_ROWS, SLAB, padded_bytes, round_up
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, linear_scales
 
 _VERSION = 1
-PIECE_ROWS, SLAB = 16, 64
-_PLAIN_CODES = "... (piece half quad) (slab chunk pair lane high)"
-_PACKED_CODES = "... piece (slab quad lane chunk half high pair)"
-_CODE_AXES = {"half": 2, "quad": 8, "chunk": 2, "pair": 4, "lane": 4, "high": 2}
 _PLAIN_SCALES = "... (piece half quad) (slab lane)"
 _PACKED_SCALES = "... piece (slab quad lane half)"
 _SCALE_AXES = {"half": 2, "quad": 8, "lane": 4}
-
-
-def _move_nibbles(codes: torch.Tensor, source: str, target: str) -> torch.Tensor:
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-    moved = rearrange(nibbles, f"{source} -> {target}", **_CODE_AXES)
-    return two_to_a_byte(moved).contiguous()
 
 
 def packed_shapes(n: int, k: int) -> list[tuple[int, int]]:
@@ -113,10 +104,9 @@ torch.serialization.add_safe_globals([PackedNvfp4])
 
 
 def unpack(codes: torch.Tensor, scales: torch.Tensor, n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    plain_codes = _move_nibbles(codes, _PACKED_CODES, _PLAIN_CODES)
     plain_scales = rearrange(scales.view(torch.uint8), f"{_PACKED_SCALES} -> {_PLAIN_SCALES}", **_SCALE_AXES)
     return (
-        plain_codes[..., :n, : k // 2].contiguous(),
+        FOR_16_BITS.unpack(codes, n, k).contiguous(),
         plain_scales[..., :n, : k // BLOCK].contiguous().view(SCALE_TYPE),
     )
 
@@ -135,7 +125,7 @@ def pack_nvfp4(w: torch.Tensor, w_scale: torch.Tensor) -> PackedNvfp4:
     scales = rearrange(scales, f"{_PLAIN_SCALES} -> {_PACKED_SCALES}", **_SCALE_AXES)
     state = {
         "header": torch.tensor([_VERSION, w.shape[-2], 2 * w.shape[-1]], device="cpu"),
-        "codes": _move_nibbles(padded_bytes(w, PIECE_ROWS, SLAB // 2), _PLAIN_CODES, _PACKED_CODES),
+        "codes": FOR_16_BITS.pack(w),
         "scales": scales.contiguous().view(SCALE_TYPE),
     }
     return PackedNvfp4(state)

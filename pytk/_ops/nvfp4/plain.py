@@ -5,13 +5,11 @@ from einops import rearrange
 
 import pytk._C as _C
 from pytk._ops.call import Call
-from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales, two_to_a_byte
+from pytk._ops.four_bit import E2M1_SIZES, e2m1_values, two_to_a_byte
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales
 from pytk._ops.nvfp4.packed import unpack
 from pytk._ops.plain import round_to
 
-_SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
-_VALUES = _SIZES + [-size for size in _SIZES]
-_BYTE_VALUES = [(low, high) for high in _VALUES for low in _VALUES]
 # Times the least scale, it is still a normal number.
 SMALLEST_GLOBAL_SCALE = 2.0**-117
 _BLOCKED = 1  # Layout::blocked in kernels/formats/nvfp4/abi.h
@@ -19,8 +17,7 @@ _BLOCKED = 1  # Layout::blocked in kernels/formats/nvfp4/abi.h
 
 def decode(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Codes times their linear scales. The products are exact in fp16, bf16 and fp32."""
-    low_and_high = torch.tensor(_BYTE_VALUES, dtype=dtype, device=codes.device)
-    blocks = low_and_high[codes.view(torch.uint8).int()].reshape(*scale.shape, BLOCK)
+    blocks = e2m1_values(codes, dtype).reshape(*scale.shape, BLOCK)
     return blocks.mul_(scale.to(dtype)[..., None]).flatten(-2)
 
 
@@ -35,8 +32,8 @@ def encode(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     scale = round_to(torch.where((sizes == 0) | global_scale.isnan(), 1, wanted), SCALE_TYPE)
     quotient = blocks / (scale.float() * global_scale)[..., None]
     size, codes = quotient.abs(), (quotient < 0).to(torch.uint8) * 8
-    for code in range(1, len(_SIZES)):
-        halfway = (_SIZES[code - 1] + _SIZES[code]) / 2
+    for code in range(1, len(E2M1_SIZES)):
+        halfway = (E2M1_SIZES[code - 1] + E2M1_SIZES[code]) / 2
         codes += size > halfway if code % 2 else size >= halfway
     return two_to_a_byte(codes).flatten(-2), scale, global_scale
 
