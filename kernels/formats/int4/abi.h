@@ -5,8 +5,8 @@
 
 namespace pytk::integer4 {
 
-// For a piece's rows: their fp32 scales, and then a byte for each zero point.
-inline constexpr int zeros_at = 4 * piece_rows, group_bytes = zeros_at + piece_rows;
+// A record holds its groups' fp32 scales, and then a byte for each zero point. A lane's lie together in both.
+inline constexpr int group_bytes = 5 * piece_rows;
 
 constexpr PieceFacts facts_for(Name name, int group, bool for_fp8) {
   const int groups = ceil_div(slab_codes, group);

@@ -1,4 +1,4 @@
-"""INT4: `(code - zero point) * scale`. A group of 16 rows stores its fp32 scales, then its zero points."""
+"""INT4: `(code - zero point) * scale`. A record holds its fp32 scales, and then its zero points."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,7 @@ from torch.nn import functional
 from pytk._ops.four_bit import FOR_16_BITS, FOR_FP8, PIECE_ROWS, SLAB, CodeOrder, one_to_a_byte
 from pytk._ops.pieces.layout import PieceLayout, scaled_by_groups
 
-_PLAIN, _STORED = "... (piece half quad) group", "... piece group (quad half)"
-_SCALE_BYTES, _GROUP_BYTES = 4 * PIECE_ROWS, 5 * PIECE_ROWS
+_PLAIN, _STORED = "... (piece half quad) (record group)", "... piece record (quad group half)"
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,11 @@ class Int4Layout(PieceLayout):
 
     @property
     def record_bytes(self) -> int:
-        return self.columns // self.group * _GROUP_BYTES
+        return 5 * PIECE_ROWS * self._groups
+
+    @property
+    def _groups(self) -> int:
+        return self.columns // self.group
 
     @property
     def _order(self) -> CodeOrder:
@@ -37,9 +40,9 @@ class Int4Layout(PieceLayout):
     def pack(
         self, data: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        padding = 0, -scale.shape[-1] % (self.columns // self.group), 0, -scale.shape[-2] % PIECE_ROWS
+        padding = 0, -scale.shape[-1] % self._groups, 0, -scale.shape[-2] % PIECE_ROWS
         scales, zeros = (
-            rearrange(functional.pad(part, padding), f"{_PLAIN} -> {_STORED}", half=2, quad=8).contiguous()
+            self._move(functional.pad(part, padding), _PLAIN, _STORED).contiguous()
             for part in (scale, zero_point)
         )
         return self._order.pack(data), torch.cat([scales.view(torch.uint8), zeros], -1).flatten(-2)
@@ -47,10 +50,11 @@ class Int4Layout(PieceLayout):
     def unpack(
         self, codes: torch.Tensor, scales: torch.Tensor, n: int, k: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        groups = scales.unflatten(-1, (scales.shape[-1] // _GROUP_BYTES, _GROUP_BYTES))
+        records = scales.unflatten(-1, (scales.shape[-1] // self.record_bytes, self.record_bytes))
+        floats, zeros = records.split(4 * PIECE_ROWS * self._groups, -1)
         scale, zero_point = (
-            rearrange(part, f"{_STORED} -> {_PLAIN}", half=2, quad=8)[..., :n, : -(-k // self.group)]
-            for part in (groups[..., :_SCALE_BYTES].clone().view(torch.float32), groups[..., _SCALE_BYTES:])
+            self._move(part, _STORED, _PLAIN)[..., :n, : -(-k // self.group)]
+            for part in (floats.clone().view(torch.float32), zeros)
         )
         return self._order.unpack(codes, n, k), scale, zero_point
 
@@ -61,3 +65,6 @@ class Int4Layout(PieceLayout):
         zeros = zero_point.repeat_interleave(self.group, -1)[..., :k]
         integers = (one_to_a_byte(data)[..., :k] - zeros).view(torch.int8)
         return scaled_by_groups(integers.to(dtype), scale, self.group)
+
+    def _move(self, scales: torch.Tensor, source: str, target: str) -> torch.Tensor:
+        return rearrange(scales, f"{source} -> {target}", half=2, quad=8, group=self._groups)
