@@ -35,7 +35,7 @@ def as_codes(writer: Writer, stack: SavedStack) -> Entries:
     for layer in layers:
         writer.add_expert_layer(format.scheme, layer)
     for (expert,), parts in matrices(store.parts, store.shape):
-        data, scale, factor = format.unpack(parts, (n, k)).map(torch.Tensor.cpu)
+        data, scale, factor = format.unpack(parts, (n, k)).map(torch.Tensor.cpu)[:3]
         for first, layer in zip(range(0, n, rows), layers, strict=True):
             # safetensors takes no two tensors from one allocation.
             own = Parts(

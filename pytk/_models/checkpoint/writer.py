@@ -79,7 +79,7 @@ class Writer:
         return store.shape[-1] % store.format.scale_block[1] == 0 and bool((1 / factor).isfinite().all())
 
     def _codes(self, name: str, plain: Parts) -> Entries:
-        data, scale, global_scale = plain
+        data, scale, global_scale = plain[:3]
         if global_scale is None:
             return {"weight": data, "weight_scale": scale}
         reciprocal = 1 / global_scale.cpu()
@@ -110,7 +110,7 @@ class Writer:
         self.groups[_Group(scheme, of_experts=True)].append(f"re:{pattern}$")
 
     def expert_codes(self, plain: Parts) -> Entries:
-        data, scale, factor = plain
+        data, scale, factor = plain[:3]
         if factor is not None:
             folded = scale.float() * factor
             return {"weight_packed": data, "weight_scale": folded, f"{EXACT}global_scale": factor.clone()}
