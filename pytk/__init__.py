@@ -4,6 +4,7 @@
 from pytk import nn
 from pytk._custom.kernel import Kernel, load_kernel
 from pytk._jit.messages import CompileError, KernelWarning
+from pytk._linear.layer import linear
 from pytk._models.checkpoint.buffers import _fill_unsaved_buffers as _fill_unsaved_buffers
 from pytk._models.checkpoint.load import load_checkpoint
 from pytk._models.convert import quantize_model
@@ -41,6 +42,7 @@ __all__ = [
     "from_pretrained",
     "gemm",
     "grouped_gemm",
+    "linear",
     "load_checkpoint",
     "load_kernel",
     "moe",

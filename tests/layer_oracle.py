@@ -1,5 +1,6 @@
 """What a quantised layer should give, in float64 NumPy, from the weight that it was made from."""
 
+import four_bit_oracle
 import numpy as np
 import nvfp4_oracle
 import oracle
@@ -7,6 +8,9 @@ import torch
 from inputs import E4M3
 
 SCHEMES = ["fp8", "fp8-block", "int8", "nvfp4"]
+FOUR_BIT = ["int4", "mxfp4", "int4-fp8", "mxfp4-fp8"]
+ALL_SCHEMES = [*SCHEMES, *FOUR_BIT]
+WITH_16_BIT_INPUT = ["nvfp4", "int4", "mxfp4"]
 
 
 def _round_trip(t, dtype, granularity):
@@ -14,7 +18,9 @@ def _round_trip(t, dtype, granularity):
     return data * oracle.full_scale(torch.from_numpy(scale), t)
 
 
-def stored_weight(weight, scheme):
+def stored_weight(weight, scheme, group_size=None):
+    if scheme in FOUR_BIT:
+        return four_bit_oracle.round_trip(weight, scheme, group_size)
     if scheme == "nvfp4":
         k = weight.shape[1]
         return nvfp4_oracle.round_trip(torch.nn.functional.pad(weight, (0, -k % 16)))[:, :k]
@@ -24,7 +30,7 @@ def stored_weight(weight, scheme):
 
 
 def seen_input(x, scheme):
-    if scheme == "nvfp4":
+    if scheme in WITH_16_BIT_INPUT:
         return oracle.values(x.bfloat16() if x.dtype == torch.float32 else x)
     rows = x.reshape(-1, x.shape[-1])
     rounded = _round_trip(

@@ -11,7 +11,7 @@ from inputs import E4M3
 
 import pytk
 
-SCHEMES = [None, *layer_oracle.SCHEMES]
+SCHEMES = [None, *layer_oracle.ALL_SCHEMES]
 
 
 def sigmoid(t):
@@ -123,7 +123,7 @@ class Layer:
 
     def _rounding_variance(self, hidden, half):
         variance = oracle.spacing(hidden, half) ** 2 / 12
-        if self.scheme not in ("fp8", "fp8-block", "int8"):
+        if self.scheme in (None, *layer_oracle.WITH_16_BIT_INPUT):
             return variance
         t, dtype = torch.from_numpy(hidden), torch.int8 if self.scheme == "int8" else E4M3
         scale = oracle.quantize(t, dtype, "group" if "block" in self.scheme else "row")[1]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pytk._formats.base import Format, Parts, check_data, check_scale, row_ranges
+from pytk._formats.base import Format, Parts, check_scale, row_ranges
 from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES
 from pytk._ops.gemm import gemm
@@ -21,7 +21,9 @@ class _EightBit(Format):
     activations: str
 
     def __init__(self, scheme: str, dtype: torch.dtype) -> None:
-        self.scheme, self.dtype = scheme, dtype
+        self.scheme = self.key = scheme
+        self.dtype, self.code_types = dtype, (dtype,)
+        self.activation_types = (dtype, torch.float8_e5m2) if dtype.is_floating_point else (dtype,)
 
     @abstractmethod
     def _scale_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
@@ -34,10 +36,7 @@ class _EightBit(Format):
         )
 
     def check_plain(self, plain: Parts) -> tuple[int, ...]:
-        check_data(plain.data, (self.dtype,))
         check_scale("scale", plain.scale, plain.data, WIDE_TYPES, self._scale_shapes(plain.data.shape))
-        if plain.global_scale is not None:
-            raise TypeError(f"global_scale must be None, since {self.scheme} has none")
         return tuple(plain.data.shape)
 
     def unpack(self, parts: Parts, shape: Sequence[int]) -> Parts:

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 
 import torch
-from torch.nn import functional
 
-from pytk._formats.base import Format, Parts, check_data, check_scale, matrices, row_ranges
+from pytk._formats.base import (
+    Format,
+    Parts,
+    check_scale,
+    matrices,
+    padded_rows,
+    row_ranges,
+    sixteen_bit_input,
+)
 from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES
 from pytk._ops.nvfp4.gemm import prepacked_gemm
 from pytk._ops.nvfp4.layouts import BLOCK, CODE_TYPES, SCALE_TYPE, check_k, round_up
 from pytk._ops.nvfp4.packed import PIECE_ROWS, SLAB, pack_nvfp4, packed_shapes, unpack
 from pytk._ops.nvfp4.quantize import dequantize_nvfp4, quantize_nvfp4
-
-
-def _padded(t: torch.Tensor) -> torch.Tensor:
-    return functional.pad(t, (0, -t.shape[-1] % BLOCK)) if t.shape[-1] % BLOCK else t
 
 
 def _packed(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None) -> Parts:
@@ -28,7 +31,9 @@ def _as_columns(global_scale: torch.Tensor, dims: int) -> torch.Tensor:
 
 
 class Nvfp4(Format):
-    scheme, scale_block = "nvfp4", (1, BLOCK)
+    scheme = key = "nvfp4"
+    code_types, codes_in_a_byte, padded_to = CODE_TYPES, 2, BLOCK
+    scale_block, optional = (1, BLOCK), ("global_scale",)
     stored_rows, stored_columns = (PIECE_ROWS, PIECE_ROWS), SLAB
 
     def empty(self, shape: Sequence[int], device: torch.device | str) -> Parts:
@@ -40,7 +45,7 @@ class Nvfp4(Format):
         )
 
     def check_plain(self, plain: Parts) -> tuple[int, ...]:
-        check_data(data := plain.data, CODE_TYPES)
+        data = plain.data
         check_k("data", data.shape, k := 2 * data.shape[-1])
         check_scale("scale", plain.scale, data, (SCALE_TYPE,), [(*data.shape[:-1], k // BLOCK)])
         if plain.global_scale is not None:
@@ -55,13 +60,13 @@ class Nvfp4(Format):
         )
 
     def dequantize(self, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        codes, scales, factor = self.unpack(parts, shape)
+        codes, scales, factor = self.unpack(parts, shape)[:3]
         assert factor is not None
         return dequantize_nvfp4(codes, scales, _as_columns(factor, len(shape)), dtype)[..., : shape[-1]]
 
     def multiply(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, n: int) -> torch.Tensor:
         narrow = self.input_keywords(x)["x"]
-        return prepacked_gemm(narrow, *parts, bias, x.dtype, (n, narrow.shape[-1]))
+        return prepacked_gemm(narrow, *parts[:3], bias, x.dtype, (n, narrow.shape[-1]))
 
     def weight_keywords(self, parts: Parts, n: int, k: int) -> Call:
         assert parts.global_scale is not None
@@ -74,7 +79,7 @@ class Nvfp4(Format):
         }
 
     def input_keywords(self, x: torch.Tensor) -> Call:
-        return {"x": _padded(x.bfloat16() if x.dtype == torch.float32 else x)}
+        return sixteen_bit_input(x, BLOCK)
 
     def _pack_into(self, parts: Parts, plain: Parts) -> None:
         assert parts.global_scale is not None
@@ -92,5 +97,7 @@ class Nvfp4(Format):
         low, high = matrix.aminmax()
         largest = torch.maximum(-low, high).expand(1, matrix.shape[1])
         for rows in row_ranges(*matrix.shape):
-            codes, scales, global_scale = quantize_nvfp4(_padded(torch.cat([matrix[rows], largest])))
+            codes, scales, global_scale = quantize_nvfp4(
+                padded_rows(torch.cat([matrix[rows], largest]), BLOCK)
+            )
             self.rows(parts, rows).copy_(_packed(codes[:-1], scales[:-1], global_scale))

@@ -9,17 +9,13 @@ from tqdm.auto import tqdm
 from pytk._formats import format_named
 from pytk._models.checkpoint.buffers import fill_when_loaded
 from pytk._models.hf import attach_saver
-from pytk._models.selection import Selection, check_model, weights_of
+from pytk._models.selection import Selection, check_model, format_for, is_transposed, weights_of
 from pytk._tensor.store import Store, check_values
 from pytk.nn._experts import is_experts
-from pytk.nn._linear import Linear, convert, is_conv1d
+from pytk.nn._linear import Linear, convert
 from pytk.nn._quantized_experts import convert_experts, put_weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-def is_transposed(module: Any) -> bool:
-    return module.is_transposed if is_experts(module) else is_conv1d(module)
 
 
 def install(module: Any, leaf: str, store: Store, dtype: torch.dtype, name: str) -> None:
@@ -42,7 +38,12 @@ def adapt_owners(model: torch.nn.Module) -> None:
 
 
 def quantize_model(
-    model: Model, scheme: str, *, skip: str | Iterable[str] = (), progress: bool = True
+    model: Model,
+    scheme: str,
+    *,
+    skip: str | Iterable[str] = (),
+    progress: bool = True,
+    group_size: int | None = None,
 ) -> Model:
     """Quantises the model's linear layers and experts, in place, and returns the model.
 
@@ -51,22 +52,29 @@ def quantize_model(
         skip: shell patterns, such as "lm_head" or "layers.0.*". Each is matched against the end of a module's
             dotted name, and spares everything inside that module.
         progress: show a bar, and then what was converted and what was left, on standard error.
+        group_size: for INT4, as in `quantize_weight`.
 
     Tied weights, adapters and subclasses with a `forward` of their own are left alone. If under half of the
     model's weights end up quantised, it warns.
     """
     check_model(model)
-    format = format_named(scheme)
-    selection = Selection(model, scheme, skip)
+    format_named(scheme)
+    selection = Selection(model, scheme, skip, group_size=group_size)
     for name, layer in selection.layers.items():
         for leaf, weight in weights_of(layer).items():
+            format_for(layer, weight, scheme, group_size)
             check_values(f"{name}.{leaf}", weight)
     try:
         for name, layer in tqdm(
             selection.layers.items(), f"quantising to {scheme}", unit="layer", disable=not progress
         ):
             stores = {
-                leaf: Store.of_values(format, weight, is_transposed(layer), f"{name}.{leaf}")
+                leaf: Store.of_values(
+                    format_for(layer, weight, scheme, group_size),
+                    weight,
+                    is_transposed(layer),
+                    f"{name}.{leaf}",
+                )
                 for leaf, weight in weights_of(layer).items()
             }
             for leaf, store in stores.items():

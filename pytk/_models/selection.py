@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pytk._formats import Format, format_named
 from pytk._tensor import QuantizedTensor
 from pytk.nn._experts import experts_obstacle, is_experts, weight_names
 from pytk.nn._layer import QuantizedLayer
@@ -53,6 +54,14 @@ def weights_of(module: Any) -> dict[str, Any]:
     }
 
 
+def is_transposed(module: Any) -> bool:
+    return module.is_transposed if is_experts(module) else is_conv1d(module)
+
+
+def format_for(module: Any, weight: torch.Tensor, scheme: str, group_size: int | None) -> Format:
+    return format_named(scheme, group_size, weight.shape[-2 if is_transposed(module) else -1])
+
+
 def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.Module]:
     skipped: set[torch.nn.Module] = set()
     modules = list(model.named_modules(remove_duplicate=False))
@@ -88,7 +97,12 @@ class Selection:
     """`layers` are the modules to quantise, by name. `tied` names weights that are yet to be tied."""
 
     def __init__(
-        self, model: torch.nn.Module, scheme: str, skip: str | Iterable[str], tied: Collection[str] = ()
+        self,
+        model: torch.nn.Module,
+        scheme: str,
+        skip: str | Iterable[str],
+        tied: Collection[str] = (),
+        group_size: int | None = None,
     ) -> None:
         self.model, self.scheme = model, scheme
         self.layers: dict[str, Any] = {}
@@ -105,8 +119,10 @@ class Selection:
             weights = weights_of(module)
             leaf, weight = next(iter(weights.items()))
             if isinstance(module, Linear) or isinstance(weight, QuantizedTensor):
-                if (own := module.scheme if isinstance(module, Linear) else weight.scheme) != scheme:
-                    raise ValueError(f"{name or 'model'} is already quantised, as {own}; skip it")
+                own = module._weight_format if isinstance(module, Linear) else weight._store.format
+                wanted = own if group_size is None else format_for(module, weight, scheme, group_size)
+                if (own.scheme, own.scale_block) != (scheme, wanted.scale_block):
+                    raise ValueError(f"{name or 'model'} is already quantised, as {own.key}; skip it")
             elif type(weight.data) is not torch.Tensor:
                 raise TypeError(f"{name}.{leaf} is a {type(weight.data).__name__}; quantise before sharding")
             elif any(owners[_memory_of(w)] > 1 or f"{name}.{leaf}" in tied for leaf, w in weights.items()):

@@ -1,4 +1,4 @@
-"""An expert's activations in plain torch, with their derivatives."""
+"""The activations of `moe` and `linear` in plain torch, with their derivatives."""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,6 +47,11 @@ ACTIVATIONS: dict[str, tuple[_Curve, _Curve | None]] = {
     "swiglu_clamped": (_CLAMPED_GATE, _CLAMPED_UP),
 }
 KINDS = {name: kind for kind, name in enumerate(ACTIVATIONS, 1)}
+
+
+def check_activation(activation: object) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
 
 
 def is_gated(activation: str) -> bool:

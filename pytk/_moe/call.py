@@ -6,9 +6,10 @@ import torch
 
 import pytk._C as _C
 from pytk._formats import Parts
-from pytk._moe.activations import ACTIVATIONS, is_gated
-from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor
+from pytk._moe.activations import check_activation, is_gated
+from pytk._ops.checks import WIDE_TYPES, check_beside, check_device, check_tensor
 from pytk._tensor import QuantizedTensor
+from pytk._tensor.store import values_of_parts
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 MOST_PAIRS = 2**30
@@ -21,7 +22,7 @@ class Experts(NamedTuple):
     scale: torch.Tensor | None
     global_scale: torch.Tensor | None
     bias: torch.Tensor | None
-    scheme: str | None
+    scheme: str | None  # a format's key
     n: int
     k: int
 
@@ -60,19 +61,23 @@ class MoeCall(NamedTuple):
         return torch.where((ids >= 0) & (ids < count), ids, count)
 
 
+def check_plain_weight(name: str, weight: Any, x: torch.Tensor) -> None:
+    check_tensor(name, weight, HALF_TYPES)
+    if weight.dtype != x.dtype:
+        raise TypeError(f"x is {x.dtype} and {name} is {weight.dtype}; plain weights must have x's type")
+
+
 def _experts(name: str, weight: Any, bias: Any, x: torch.Tensor) -> Experts:
     is_quantized = isinstance(weight, QuantizedTensor)
     if not is_quantized:
-        check_tensor(name, weight, HALF_TYPES)
-        if weight.dtype != x.dtype:
-            raise TypeError(f"x is {x.dtype} and {name} is {weight.dtype}; plain weights must have x's type")
+        check_plain_weight(name, weight, x)
     if weight.dim() != 3:
         raise ValueError(f"{name} must have three dimensions, experts first; got shape {list(weight.shape)}")
     check_device(name, weight, "x", x)
     _, n, k = weight.shape
     if is_quantized:
-        data, scale, global_scale = weight._matrix_parts(name)
-        return Experts(data, scale, global_scale, bias, weight.scheme, n, k)
+        data, scale, global_scale = weight._matrix_parts(name)[:3]
+        return Experts(data, scale, global_scale, bias, weight._store.format.key, n, k)
     return Experts(weight, None, None, bias, None, n, k)
 
 
@@ -92,16 +97,6 @@ def _check_sizes(call: MoeCall) -> None:
         raise ValueError("gate_up has no rows; an expert needs at least one")
     if count > _C._max_experts:
         raise ValueError(f"gate_up has {count} experts; at most {_C._max_experts} are supported")
-
-
-def _check_beside(
-    name: str, tensor: Any, types: tuple[torch.dtype, ...], shape: Any, x: torch.Tensor
-) -> None:
-    if tensor is not None:
-        check_tensor(name, tensor, types)
-        check_device(name, tensor, "x", x)
-        if tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}; got {list(tensor.shape)}")
 
 
 def _check_choices(x: torch.Tensor, ids: Any, weights: Any, expert_map: Any) -> None:
@@ -136,8 +131,7 @@ def checked_call(
     check_tensor("x", x, WIDE_TYPES)
     if x.dim() == 0:
         raise ValueError("x must be [T, H]; got a tensor with no dimensions")
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+    check_activation(activation)
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be True or False; got {interleaved!r}")
     if interleaved and not is_gated(activation):
@@ -153,8 +147,8 @@ def checked_call(
     call = MoeCall(x, expert_ids, expert_weights, expert_map, first, second, activation, interleaved)
     _check_sizes(call)
     for name, experts in (("gate_up_bias", first), ("down_bias", second)):
-        _check_beside(name, experts.bias, WIDE_TYPES, (experts.data.shape[0], experts.n), x)
-    _check_beside("out", out, WIDE_TYPES if x.dtype == torch.float32 else (x.dtype, torch.float32), shape, x)
+        check_beside(name, experts.bias, WIDE_TYPES, (experts.data.shape[0], experts.n), x)
+    check_beside("out", out, WIDE_TYPES if x.dtype == torch.float32 else (x.dtype, torch.float32), shape, x)
     return call
 
 
@@ -174,4 +168,4 @@ def values_of(experts: Experts, dtype: torch.dtype) -> torch.Tensor:
     if experts.scheme is None:
         return experts.data.to(dtype)
     shape = experts.data.shape[0], experts.n, experts.k
-    return torch.ops.pytk.weight_values(*experts.parts, experts.scheme, shape, dtype)
+    return values_of_parts(experts.parts, experts.scheme, shape, dtype)

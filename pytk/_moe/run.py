@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 import pytk._C as _C
-from pytk._formats import FORMATS
+from pytk._formats import VARIANTS
 from pytk._moe.activations import KINDS, activate
 from pytk._moe.call import Experts, MoeCall
 from pytk._ops.call import Call
@@ -43,7 +43,7 @@ def _product(experts: Experts, x: torch.Tensor) -> _Product:
     """The binding replaces x, which only stands in."""
     if experts.scheme is None:
         return _Product({"x": x, "w": experts.data, "bias": experts.bias}, experts.n, experts.k, 0)
-    format = FORMATS[experts.scheme]
+    format = VARIANTS[experts.scheme]
     keywords = format.weight_keywords(experts.parts, experts.n, experts.k) | {"x": x, "bias": experts.bias}
     return _Product(keywords, experts.n, experts.k, _QUANTIZING[format.activations])
 
@@ -72,7 +72,7 @@ def _multiply(rows: torch.Tensor, experts: Experts, expert: int) -> torch.Tensor
     bias = None if experts.bias is None else experts.bias[expert]
     if experts.scheme is None:
         return gemm(rows, experts.data[expert], bias=bias)
-    return FORMATS[experts.scheme].multiply(
+    return VARIANTS[experts.scheme].multiply(
         rows, experts.parts.map(lambda part: part[expert]), bias, experts.n
     )
 

@@ -13,6 +13,8 @@ Call = dict[str, Any]
 
 _Function = TypeVar("_Function", bound=Callable[..., torch.Tensor])
 GEMM_FUNCTIONS: list[Callable[..., torch.Tensor]] = []
+# For the functions that do more after their one GEMM. Each takes its function's arguments.
+CALL_MAKERS: dict[Callable[..., Any], Callable[..., Call]] = {}
 
 
 def gemm_function(function: _Function) -> _Function:
@@ -23,8 +25,10 @@ def gemm_function(function: _Function) -> _Function:
 
 def call_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
     """The call that `function(*args, **kwargs)` would make. Nothing runs."""
+    if callable(function) and function in CALL_MAKERS:
+        return CALL_MAKERS[function](*args, **kwargs)
     if function not in (*GEMM_FUNCTIONS, _C.fp8_gemm):
-        *others, last = (known.__name__ for known in GEMM_FUNCTIONS)
+        *others, last = (known.__name__ for known in (*GEMM_FUNCTIONS, *CALL_MAKERS))
         raise TypeError(f"fn must be pytk's {', '.join(others)} or {last}; got {function!r}")
     return _C._keywords_of(lambda: function(*args, **kwargs))
 

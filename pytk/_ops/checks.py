@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -30,6 +31,15 @@ def check_tensor(name: str, tensor: object, allowed: tuple[torch.dtype, ...]) ->
 def check_device(name: str, tensor: torch.Tensor, owner_name: str, owner: torch.Tensor) -> None:
     if tensor.device != owner.device:
         raise ValueError(f"{name} is on {tensor.device}; it must be on {owner_name}'s device, {owner.device}")
+
+
+def check_beside(name: str, tensor: Any, types: tuple[torch.dtype, ...], shape: Any, x: torch.Tensor) -> None:
+    """An optional tensor, which belongs on x's device."""
+    if tensor is not None:
+        check_tensor(name, tensor, types)
+        check_device(name, tensor, "x", x)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}; got {list(tensor.shape)}")
 
 
 def scale_as_tensor(name: str, scale: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:

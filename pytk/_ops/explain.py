@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pytk._C as _C
-from pytk._ops.call import call_of
+from pytk._ops.call import Call, call_of
 from pytk._ops.library import with_codes
 
 
@@ -78,7 +78,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     if callable(fn) and fn in EXPLAINERS:
         return EXPLAINERS[fn](*args, **kwargs)
-    call = with_codes(call_of(fn, *args, **kwargs))
+    return explain_call(with_codes(call_of(fn, *args, **kwargs)))
+
+
+def explain_call(call: Call) -> Explanation:
     checked, x = _C._CheckedGemm(call), call["x"]
     if x.numel() == 0 or call["w"].numel() == 0:
         return Explanation("no kernel: the product is empty")

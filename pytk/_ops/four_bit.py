@@ -34,6 +34,15 @@ def e2m1_values(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return low_and_high[codes.view(torch.uint8).int()].flatten(-2)
 
 
+def nearest_e2m1(values: torch.Tensor) -> torch.Tensor:
+    """Codes, one to a byte. A tie goes to the even code, and sizes beyond 6 saturate."""
+    size, codes = values.abs(), (values < 0).to(torch.uint8) * 8
+    for code in range(1, len(E2M1_SIZES)):
+        halfway = (E2M1_SIZES[code - 1] + E2M1_SIZES[code]) / 2
+        codes += size > halfway if code % 2 else size >= halfway
+    return codes
+
+
 class CodeOrder(NamedTuple):
     """The tensor cores deal each 32 of K out to a quad of lanes, in runs of `run` neighbours. A word of a
     piece holds one lane's eight codes of one row, and `nibbles` says which index runs faster in it."""

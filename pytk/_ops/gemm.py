@@ -5,12 +5,17 @@ from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
 import pytk._ops.exported_v1  # noqa: F401
-from pytk._ops.call import Scale, gemm_function
+from pytk._ops.call import Call, Scale, gemm_function
 from pytk._ops.coded import CodedTensor
 from pytk._ops.granularity import unambiguous_scales
 from pytk._ops.library import dispatch_gemm, general_path
 
 _C._set_general_path(general_path)
+
+
+def run_call(call: Call) -> torch.Tensor:
+    """For callers that put their keywords together. The functions below spare the dictionary."""
+    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(**call)
 
 
 @gemm_function

@@ -62,7 +62,9 @@ class ShardStore(Store):
             1
         ]
         is_by_rows = not self.transposed and all(p.is_replicate() or p == Shard(0) for p in self.placements)
-        return is_by_rows and (ranks == 1 or -(-self.shape[0] // ranks) % max(self.format.stored_rows) == 0)
+        # Every row needs the whole order of the columns, of which a rank holds only its share.
+        is_whole = self.parts.order is None and -(-self.shape[0] // ranks) % max(self.format.stored_rows) == 0
+        return is_by_rows and (ranks == 1 or is_whole)
 
     def read(self, dtype: torch.dtype) -> torch.Tensor:
         shape, offset = self._shape_and_offset()

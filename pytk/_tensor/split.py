@@ -27,19 +27,25 @@ class Split:
 
     def check(self, format: Format, shape: tuple[int, ...]) -> None:
         dim, ranks = self.placement.dim, self.mesh.size() * getattr(self.placement, "split_factor", 1)
-        name, step = ("out_features", "in_features")[dim], max(format.scale_block[dim], 1)
+        name, step = ("out_features", "in_features")[dim], format.cuts[dim]
         length, left_over = divmod(shape[dim], ranks)
         if left_over:
             raise ValueError(f"{name} is {shape[dim]}, which {ranks} ranks cannot share evenly")
+        if ranks > 1 and not step:
+            raise ValueError(
+                "the weight has a g_idx (desc_act), so its groups are scattered over in_features, which "
+                "cannot be sharded; shard its out_features, or leave the layer whole"
+            )
         if ranks > 1 and length % step:
             raise ValueError(
-                f"{name} is {shape[dim]}, and shards of {length} would cut a scale block: "
-                f"{format.scheme} needs a multiple of {step}"
+                f"{name} is {shape[dim]}, and shards of {length} would cut a scale block or a byte: "
+                f"{format.key} needs a multiple of {step}"
             )
 
     def _shared(self, format: Format) -> list[str]:
         """The tensors of which every rank needs the whole."""
-        return ["global_scale"] if format.scale_block[self.placement.dim] else ["global_scale", "scale"]
+        of_rows = [] if format.scale_block[self.placement.dim] else ["scale", "zero_point"]
+        return ["global_scale", "order", "g_idx", *of_rows]
 
     def share(self, whole: Store) -> Store:
         format, ranks = whole.format, self.mesh.size()
@@ -92,9 +98,11 @@ class Split:
         """
         dim, format = self.placement.dim, local.format
         is_tiled = local.shape[dim] % (max(format.stored_rows), format.stored_columns)[dim] == 0
-        if not (is_tiled and type(self.placement) is Shard and self._ranks_agree(local)):
+        whole, own = format.empty(self.whole_shape(local), "meta").present(), local.parts.present()
+        # A stored layout may repeat a row's one scale along K, and then no rank holds all of it.
+        holds_shared = all(own[name].shape == whole[name].shape for name in own.keys() & self._shared(format))
+        if not (is_tiled and holds_shared and type(self.placement) is Shard and self._ranks_agree(local)):
             return self.whole(local).parts
-        whole = format.empty(self.whole_shape(local), "meta").present()
         return Parts(
             **{
                 name: spread(
@@ -105,6 +113,6 @@ class Split:
                 )
                 if part.dim()
                 else part
-                for name, part in local.parts.present().items()
+                for name, part in own.items()
             }
         )

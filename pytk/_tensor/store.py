@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from pytk._formats import FORMATS, Format, Parts
-from pytk._formats.base import as_integers, has_row_factors, matrices
+from pytk._formats import VARIANTS, Format, Parts
+from pytk._formats.base import has_row_factors, matrices
 from pytk._ops.checks import WIDE_TYPES, check_tensor
 
 FLOAT_TYPES = (*WIDE_TYPES, torch.float64)
@@ -21,19 +21,25 @@ def lasting() -> Iterator[None]:
         yield
 
 
-# An op, because torch.compile lets a backward pass ask nothing about its tensors' layouts.
+# An op, because torch.compile lets a backward pass ask nothing about its tensors' layouts. Exported programs
+# hold its arguments by position, so new ones go last. `scheme` is a format's key.
 @torch.library.custom_op("pytk::weight_values", mutates_args=())
 def weight_values(
     data: torch.Tensor, scale: torch.Tensor, global_scale: torch.Tensor | None,
-    scheme: str, shape: Sequence[int], dtype: torch.dtype,
+    scheme: str, shape: Sequence[int], dtype: torch.dtype, order: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    computed = dtype if dtype in WIDE_TYPES else torch.float32
-    return (
-        FORMATS[scheme].dequantize(Parts(data, scale, global_scale), shape, computed).to(dtype).contiguous()
-    )
+    format = VARIANTS[scheme]
+    computed = dtype if dtype in WIDE_TYPES else format.widest_type
+    return format.dequantize(Parts(data, scale, global_scale, order), shape, computed).to(dtype).contiguous()
 
 
-weight_values.register_fake(lambda data, _, __, scheme, shape, dtype: data.new_empty(shape, dtype=dtype))
+weight_values.register_fake(
+    lambda data, _, __, scheme, shape, dtype, order=None: data.new_empty(shape, dtype=dtype)
+)
+
+
+def values_of_parts(parts: Parts, key: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.ops.pytk.weight_values(*parts[:3], key, shape, dtype, parts.order)
 
 
 def check_values(name: str, values: torch.Tensor) -> None:
@@ -53,12 +59,14 @@ class Store:
     name: str = "the quantised weight"  # for errors
 
     @staticmethod
-    def of_values(format: Format, values: torch.Tensor, transposed: bool, name: str) -> "Store":
+    def of_values(
+        format: Format, values: torch.Tensor, transposed: bool, name: str, order: torch.Tensor | None = None
+    ) -> "Store":
         check_values(name, values)
         with lasting():
             values = (values.mT if transposed else values).detach()
             values = values.float() if values.dtype == torch.float64 else values
-            return Store(format, format.quantize(values), tuple(values.shape), transposed, name)
+            return Store(format, format.quantize(values, order), tuple(values.shape), transposed, name)
 
     @property
     def dense_shape(self) -> tuple[int, ...]:
@@ -77,7 +85,7 @@ class Store:
         return has_row_factors(self.parts.global_scale, self.shape)
 
     def read(self, dtype: torch.dtype) -> torch.Tensor:
-        values = torch.ops.pytk.weight_values(*self.parts, self.format.scheme, self.shape, dtype)
+        values = values_of_parts(self.parts, self.format.key, self.shape, dtype)
         return values.mT.contiguous() if self.transposed else values
 
     def around(self, first: int, last: int) -> tuple["Store", int]:
@@ -95,21 +103,12 @@ class Store:
 
     def write(self, values: torch.Tensor) -> None:
         """Quantises dense values into the same memory. Rows that keep their values keep their codes too."""
-        new = Store.of_values(self.format, values, self.transposed, f"the new value of {self.name}")
+        name = f"the new value of {self.name}"
+        new = Store.of_values(self.format, values, self.transposed, name, self.parts.order)
         if self.parts.data.is_meta:
             return
         differs = self.read(values.dtype) != values
         changed = (differs.mT if self.transposed else differs).any(-1)
         for (index, old), (_, fresh) in zip(*(matrices(s.parts, s.shape) for s in (self, new)), strict=True):
-            self._replace_rows(old, fresh, changed[index])
-
-    def _replace_rows(self, old: Parts, new: Parts, changed: torch.Tensor) -> None:
-        if not changed.any():
-            return
-        if old.global_scale is not None and old.global_scale.ne(new.global_scale).any():  # type: ignore[arg-type]
-            return old.copy_(new)
-        unit = max(self.format.stored_rows)
-        changed = torch.nn.functional.pad(changed, (0, -len(changed) % unit)).view(-1, unit).any(1)
-        for kept, fresh, step in zip(old[:2], new[:2], self.format.stored_rows, strict=True):
-            chosen = changed.repeat_interleave(unit // step)[: len(kept), None]
-            as_integers(kept).copy_(torch.where(chosen, as_integers(fresh), as_integers(kept)))
+            if changed[index].any():
+                self.format.replace_rows(old, fresh, changed[index], self.shape[-1])

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytk._formats import FORMATS, Parts, format_named
+from pytk._formats import VARIANTS, Parts, format_named, format_of_parts
 from pytk._formats.base import as_integers
 from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, scale_as_tensor
 from pytk._ops.coded import CodedTensor
+from pytk._ops.nvfp4.layouts import CODE_TYPES
 from pytk._tensor.callers import DTENSOR, FSDP, called_from
 from pytk._tensor.store import FLOAT_TYPES, Store, lasting
 
@@ -42,7 +43,7 @@ class QuantizedTensor(CodedTensor):
 
     # pytk._tensor.dispatch sets __torch_dispatch__.
     _store: Store
-    _data, _scale, _global_scale = map(_part, Parts._fields)
+    _data, _scale, _global_scale, _order = map(_part, Parts._fields[:4])
 
     def __new__(cls, *arguments: Any, requires_grad: bool | None = None) -> Any:
         """accelerate puts a value in a module as `type(old)(value, requires_grad=...)`. This marks the value,
@@ -82,32 +83,28 @@ class QuantizedTensor(CodedTensor):
         dtype: torch.dtype = torch.bfloat16,
         in_features: int | None = None,
         transposed: bool = False,
+        g_idx: torch.Tensor | None = None,
     ) -> "QuantizedTensor":
         """A weight from codes and scales in the plain layout. They are copied, and kept exactly.
 
         Args:
+            zero_point: INT4's, shaped like `scale`. It is 8 if absent.
+            group_size: INT4's: 32, 64, 128, or -1 for a whole row. If absent, the scale's shape says it.
             dtype: the float type that the weight stands for.
-            in_features: K, where `data` is padded to a whole scale block.
+            in_features: K, where `data` is padded to a whole byte or scale block.
             transposed: the weight is `[K, N]`, though `data` has a row for each of the N outputs.
+            g_idx: GPTQ's, `[K]`. Column k of an INT4 matrix then belongs to the group `g_idx[k]`.
         """
-        format = format_named(scheme)
-        _check_group_size(scheme, group_size)
         check_type("dtype", dtype, FLOAT_TYPES)
-        if zero_point is not None:
-            raise TypeError(f"zero_point must be None, since {scheme} is symmetric")
         if not isinstance(data, torch.Tensor):
             raise TypeError(f"data must be a torch.Tensor; got {type(data).__name__}")
         given = {"scale": scale, "global_scale": global_scale}
         scales: Any = {n: scale_as_tensor(n, s, data) if isinstance(s, Real) else s for n, s in given.items()}
-        *leading, k = format.check_plain(plain := Parts(data, **scales))
-        if in_features is not None:
-            padded = format.unpack(format.empty((1, in_features), "meta"), (1, in_features)).data.shape[1]
-            if padded != data.shape[-1]:
-                raise ValueError(f"in_features is {in_features}, but data has {k} values in a row")
-            k = in_features
+        plain = Parts(data, **scales, zero_point=zero_point, g_idx=g_idx)
+        format, plain, shape = format_of_parts(scheme, plain, group_size, in_features)
         with lasting():
-            parts = format.pack(plain, (*leading, k))
-        return QuantizedTensor._over(Store(format, parts, (*leading, k), bool(transposed)), dtype)
+            parts = format.pack(plain, shape)
+        return QuantizedTensor._over(Store(format, parts, shape, bool(transposed)), dtype)
 
     @property
     def scheme(self) -> str:
@@ -123,31 +120,43 @@ class QuantizedTensor(CodedTensor):
         store = self._store
         if not self._is_whole() or type(store) is not Store:
             raise ValueError(f"this is a view or a shard of {store.name}, and only a whole weight has parts")
-        plain = store.format.unpack(store.parts, store.shape)
-        parts = {"scheme": self.scheme, **plain._asdict(), "zero_point": None, "group_size": None}
-        if store.format.check_plain(plain.map(lambda part: part.to("meta"))) != store.shape:
-            parts["in_features"] = store.shape[-1]
+        format, k = store.format, store.shape[-1]
+        parts: dict[str, Any] = {"scheme": self.scheme, "global_scale": None, "zero_point": None}
+        parts |= format.unpack(store.parts, store.shape).present() | {"group_size": format.group_size(k)}
+        if k % format.padded_to:
+            parts["in_features"] = k
         return parts | {"dtype": self.dtype} | ({"transposed": True} if store.transposed else {})
 
     def _is_whole(self) -> bool:
         return self.shape == self._store.dense_shape and self.is_contiguous() and self.storage_offset() == 0
 
-    def _matrix_parts(self, name: str) -> Parts:
-        """Of a stack `[E, N, K]` that is the stored one, or a range of its matrices."""
+    def _stored_parts(self) -> Parts:
         # torch.export follows inner tensors only through the attributes that the subclass declares.
-        store, is_traced = self._store, torch.compiler.is_compiling()
-        parts = Parts(self._data, self._scale, self._global_scale) if is_traced else store.parts
+        if torch.compiler.is_compiling():
+            return Parts(self._data, self._scale, self._global_scale, self._order)
+        return self._store.parts
+
+    def _matrix_parts(self, name: str) -> Parts:
+        """Of `[N, K]` or `[E, N, K]`: the stored weight, or one or a range of a stored stack's matrices."""
+        store, parts = self._store, self._stored_parts()
         *leading, n, k = store.shape
-        size, count = max(n * k, 1), self.shape[0]
-        strides = (n * k, 1, n) if store.transposed else (n * k, k, 1)
+        size = max(n * k, 1)
+        strides = ((n * k, 1, n) if store.transposed else (n * k, k, 1))[-self.dim() :]
         first = self.storage_offset() // size
-        fits = len(leading) == 1 and self.shape[1:] == (n, k) and self.storage_offset() == first * size
+        fits = self.dim() <= len(store.shape) and self.shape[-2:] == (n, k)
         dims = zip(self.shape, self.stride(), strides, strict=True)
-        if not fits or (self.numel() and any(extent > 1 and own != stored for extent, own, stored in dims)):
+        if (
+            not (fits and self.storage_offset() == first * size)
+            or type(store) is not Store
+            or (self.numel() and any(extent > 1 and own != stored for extent, own, stored in dims))
+        ):
             raise ValueError(
                 f"{name} is a view that cuts or reorders the quantised matrices; only a range of whole "
                 "experts keeps its codes. Quantise the view with pytk.quantize_weight"
             )
+        if self.dim() == 2:
+            return parts.map(lambda part: part[first]) if leading else parts
+        count = self.shape[0]
         return parts if count == leading[0] else parts.map(lambda part: part[first : first + count])
 
     def _grouped_keywords(self, x: torch.Tensor, x_scale: Any) -> dict[str, Any]:
@@ -155,10 +164,13 @@ class QuantizedTensor(CodedTensor):
             raise ValueError(f"w must be [G, N, K]; got shape {list(self.shape)}")
         format, (_, n, k) = self._store.format, self.shape
         keywords = format.weight_keywords(self._matrix_parts("w"), n, k)
-        if not isinstance(x, torch.Tensor) or x.element_size() == 1 or x.dim() != 2:
+        # The binding refuses the first two, and checks a packed x against NVFP4 itself.
+        if not isinstance(x, torch.Tensor) or x.dim() != 2 or x.dtype in CODE_TYPES:
             return keywords
         if x.shape[1] != k:
             raise ValueError(f"x has K = {x.shape[1]} (shape {list(x.shape)}) but w has K = {k}")
+        if x.element_size() == 1:
+            return keywords | {"x": format.coded_input(x)}
         if x_scale is not None:
             raise TypeError(f"x_scale is only for an x that is already quantised, and x is {x.dtype}")
         check_tensor("x", x, WIDE_TYPES)
@@ -266,15 +278,15 @@ class QuantizedTensor(CodedTensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         store = self._store
         names = [f"_{name}" for name in store.parts.present()]
-        return names, (self.scheme, store.shape, store.transposed, self.dtype, self.storage_offset())
+        return names, (store.format.key, store.shape, store.transposed, self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int]
     ) -> "QuantizedTensor":
-        scheme, stored_shape, transposed, dtype, offset = context
+        key, stored_shape, transposed, dtype, offset = context
         parts = Parts(**{name[1:]: part for name, part in inner.items()})
-        store = Store(FORMATS[scheme], parts, stored_shape, transposed)
+        store = Store(VARIANTS[key], parts, stored_shape, transposed)
         return QuantizedTensor._over(store, dtype, shape, strides, offset)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -288,7 +300,7 @@ class QuantizedTensor(CodedTensor):
             return self.dequantize().__reduce_ex__(protocol)
         # pickle and multiprocessing cannot carry FP8 tensors, but they can carry bytes.
         parts = {name: as_integers(part) for name, part in store.parts.present().items()}
-        facts = self.scheme, store.shape, store.transposed, store.name, self.dtype, _is_parameter(self)
+        facts = store.format.key, store.shape, store.transposed, store.name, self.dtype, _is_parameter(self)
         return _rebuild_quantized_tensor, (_PICKLE_VERSION, parts, *facts)
 
 
@@ -302,11 +314,12 @@ def _rebuild_quantized_tensor(version: int, *saved: Any) -> torch.Tensor:
             f"this QuantizedTensor was saved in version {version}, and this pytk reads version "
             f"{_PICKLE_VERSION}; upgrade pytk"
         )
-    bits, scheme, shape, transposed, name, dtype, is_parameter = saved
-    format = format_named(scheme)
+    bits, key, shape, transposed, name, dtype, is_parameter = saved
+    if (format := VARIANTS.get(key)) is None:
+        raise ValueError(f"{name} was saved as {key}, which this pytk does not know; upgrade pytk")
     expected = format.like(shape, bits.get("global_scale")).present()
     if {n: part.shape for n, part in bits.items()} != {n: part.shape for n, part in expected.items()}:
-        raise ValueError(f"{name} is damaged: its tensors do not fit {scheme} {list(shape)}")
+        raise ValueError(f"{name} is damaged: its tensors do not fit {key} {list(shape)}")
     parts = Parts(**{n: bits[n].view(part.dtype) for n, part in expected.items()})
     weight = QuantizedTensor._over(Store(format, parts, shape, transposed, name).map(own_memory), dtype)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
@@ -333,24 +346,16 @@ def check_new_values(name: str, values: torch.Tensor) -> None:
         )
 
 
-def _check_group_size(scheme: str, group_size: object) -> None:
-    columns = FORMATS[scheme].scale_block[1]
-    if group_size is not None and not (columns and group_size == columns):
-        raise ValueError(
-            f"group_size must be None{f' or {columns}' if columns else ''} for {scheme}; got {group_size!r}"
-        )
-
-
 def quantize_weight(weight: torch.Tensor, scheme: str, *, group_size: int | None = None) -> QuantizedTensor:
     """Quantises an fp32, bf16 or fp16 weight of shape `[N, K]` or `[E, N, K]`. The result keeps its type.
 
-    `scheme` names a format, such as "fp8"; docs/models.md lists them. Each fixes its `group_size`.
+    `scheme` names a format, such as "fp8"; docs/models.md lists them. For INT4, `group_size` is 32, 64, 128
+    (the default), or -1 for a whole row. The other schemes fix theirs.
     """
-    format = format_named(scheme)
-    _check_group_size(scheme, group_size)
     check_tensor("weight", weight, WIDE_TYPES)
     if weight.dim() not in (2, 3):
         raise ValueError(f"weight must be [N, K] or [E, N, K]; got shape {list(weight.shape)}")
+    format = format_named(scheme, group_size, weight.shape[-1])
     values = weight.dequantize(torch.float32) if isinstance(weight, QuantizedTensor) else weight
     store = Store.of_values(format, values, False, "weight")
     return QuantizedTensor._over(replace(store, name=Store.name), weight.dtype)

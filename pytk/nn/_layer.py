@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from pytk._formats import FORMATS
+from pytk._formats import VARIANTS, Format
+from pytk._linear.product import layer_product
 from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, check_type
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.callers import STATE_DICT_API, called_from
@@ -16,7 +17,6 @@ from pytk._tensor.store import Store, lasting
 from pytk._tensor.tensor import check_new_values
 from pytk.nn import _state
 from pytk.nn._accelerate import offloaded_weights
-from pytk.nn._multiply import multiply
 from pytk.nn._slot import Parameters, as_parameter, is_dtensor, local_of, own_share, replacement
 
 
@@ -39,6 +39,7 @@ class QuantizedLayer(torch.nn.Module):
     scheme: str
     weight_scale = _stored("scale")
     global_scale = _stored("global_scale")
+    weight_order = _stored("order")
 
     # The weight is [in_features, out_features].
     _transposed = False
@@ -65,7 +66,7 @@ class QuantizedLayer(torch.nn.Module):
         leading = input.shape[:-1]
         rows = input if len(leading) == 1 else input.reshape(leading.numel(), k)
         bias = self.bias if self._adds_bias else None
-        out = multiply(rows, weight, own_share(bias) if self._shard else bias)
+        out = layer_product(rows, weight, own_share(bias) if self._shard else bias)
         if torch.is_grad_enabled() and given.requires_grad:
             out = RefuseTraining.apply(out, given, weight._store.name)
         return out if len(leading) == 1 else out.view(*leading, n)
@@ -79,8 +80,19 @@ class QuantizedLayer(torch.nn.Module):
             )
         check_new_values(name, weight)
         return QuantizedTensor._over(
-            Store.of_values(FORMATS[self.scheme], weight, self._transposed, name), weight.dtype
+            Store.of_values(self._weight_format, weight, self._transposed, name), weight.dtype
         )
+
+    @property
+    def _weight_format(self) -> Format:
+        """It outlasts the weight, for which floats may stand in. Older pickles have only a scheme."""
+        return VARIANTS[vars(self).get("_format_key", self.scheme)]
+
+    def _note_format(self, format: Format) -> None:
+        vars(self).update(scheme=format.scheme, _format_key=format.key)
+
+    def _scheme_repr(self) -> str:
+        return self._weight_format.key.replace(self.scheme, f"scheme={self.scheme!r}")
 
     def dequantized_weight(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The `[out_features, in_features]` matrix that the weight stands for."""
@@ -96,9 +108,8 @@ class QuantizedLayer(torch.nn.Module):
 
     def _install(self, store: Store, dtype: torch.dtype, name: str) -> None:
         """Makes this the weight, in the store's own memory."""
-        vars(self).update(
-            _parameters=Parameters(self._parameters), scheme=store.format.scheme, _weight_name=name
-        )
+        vars(self).update(_parameters=Parameters(self._parameters), _weight_name=name)
+        self._note_format(store.format)
         self._parameters["weight"] = as_parameter(QuantizedTensor._over(replace(store, name=name), dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -124,7 +135,7 @@ class QuantizedLayer(torch.nn.Module):
             )
         self._parameters[name] = new = replacement(old, param)
         if isinstance(new, QuantizedTensor):
-            vars(self)["scheme"] = new.scheme
+            self._note_format(new._store.format)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Behind `.to`, `.half` and the rest. The codes and scales follow every move, but no cast."""
@@ -216,10 +227,13 @@ class QuantizedLayer(torch.nn.Module):
         if _state.holds_codes(state, prefix):
             if is_dtensor(given) and given.dim() != local_of(given).dim():
                 raise TypeError(cannot_broadcast(own.name))
-            _check_layout(
-                prefix, own, shape, *_state.described(prefix, state.get(prefix + _state.HEADER))[1:]
-            )
+            _, format, *saved = _state.described(prefix, state.get(prefix + _state.HEADER))
+            # No argument makes a layer with a g_idx, so a whole layer takes that from its state.
+            adopts = not is_sharded and _differ_in_order(format, own.format)
+            _check_layout(prefix, replace(own, format=format) if adopts else own, shape, format, *saved)
             store = _state.read(prefix, lambda key: fetch(state.get(prefix + key)))
+            if adopts:
+                self._adopt(replace(store, name=own.name))
         elif given is not None and given is not self.weight:
             store = store_of(f"{prefix}weight", fetch(given), own, shape)
         for key in (_state.HEADER, *list(_state.KEYS.values())[1:]):
@@ -233,21 +247,32 @@ class QuantizedLayer(torch.nn.Module):
                 else QuantizedTensor._over(store, dtype)
             )
 
+    def _adopt(self, store: Store) -> None:
+        """Gives the weight another format's tensors, since copying into its own would quantise again."""
+        weight = self.weight
+        store = store.map(lambda part: torch.empty_like(part, device=weight.device).copy_(part))
+        weight._become(QuantizedTensor._over(store, weight.dtype))
+        self._note_format(store.format)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self)["_parameters"] = Parameters(self._parameters)
         if "weight" in self._buffers:  # version 1 kept the codes and scales as buffers, and no float type
-            entries = {key: self._buffers.pop(key) for key in _state.KEYS.values()}
+            entries = {key: self._buffers.pop(key, None) for key in _state.KEYS.values()}
             entries[_state.HEADER] = torch.tensor(
-                [1, list(FORMATS).index(self.scheme), self.out_features, self.in_features], device="cpu"
+                [1, list(VARIANTS).index(self.scheme), self.out_features, self.in_features], device="cpu"
             )
             dtype = torch.float32 if self.bias is None else self.bias.dtype
             self._install(_state.read("", entries.get), dtype, f"the weight of {self!r}")
 
 
+def _differ_in_order(first: Format, second: Format) -> bool:
+    return first is not second and (first.scheme, first.scale_block) == (second.scheme, second.scale_block)
+
+
 def _check_layout(prefix: str, own: Store, shape: tuple[int, ...], *saved: Any) -> None:
     def shown(format: Any, shape: tuple[int, ...], transposed: bool) -> str:
-        return f"{format.scheme} {list(shape)}{', transposed' * transposed}"
+        return f"{format.key} {list(shape)}{', transposed' * transposed}"
 
     if saved != (own.format, shape, own.transposed):
         raise ValueError(

@@ -17,7 +17,7 @@ from pytk.nn._layer import QuantizedLayer
 class Linear(QuantizedLayer, torch.nn.Linear, metaclass=ABCMeta):
     """`torch.nn.Linear` whose weight is a frozen `pytk.QuantizedTensor`. The output has the input's type.
 
-    `scheme` is as in `quantize_weight`. Gradients flow to the input and the bias.
+    `scheme` and `group_size` are as in `quantize_weight`. Gradients flow to the input and the bias.
     """
 
     # Saved models name the class, so the name must outlive any move of this module.
@@ -32,27 +32,32 @@ class Linear(QuantizedLayer, torch.nn.Linear, metaclass=ABCMeta):
         dtype: torch.dtype | None = None,
         *,
         scheme: str = "fp8",
+        group_size: int | None = None,
     ) -> None:
-        format = format_named(scheme)
+        format = format_named(scheme, group_size, in_features)
         super().__init__(in_features, out_features, bias, device, dtype)
         convert(self, Store.of_values(format, self.weight, False, "the weight"), self.weight.dtype)
 
     @classmethod
-    def from_linear(cls, linear: torch.nn.Linear, scheme: str = "fp8") -> "Linear":
+    def from_linear(
+        cls, linear: torch.nn.Linear, scheme: str = "fp8", *, group_size: int | None = None
+    ) -> "Linear":
         """A quantised copy of `linear`, which is left as it is."""
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, Linear):
             raise TypeError(f"linear must be an unquantised torch.nn.Linear; got {linear!r}")
-        layer = cls(linear.in_features, linear.out_features, False, "meta", scheme=scheme)
+        layer = cls(
+            linear.in_features, linear.out_features, False, "meta", scheme=scheme, group_size=group_size
+        )
         layer.bias = copy.deepcopy(linear.bias)
         convert(
             layer,
-            Store.of_values(format_named(scheme), linear.weight, False, "linear.weight"),
+            Store.of_values(layer._weight_format, linear.weight, False, "linear.weight"),
             linear.weight.dtype,
         )
         return layer.train(linear.training)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, scheme={self.scheme!r}"
+        return f"{super().extra_repr()}, {self._scheme_repr()}"
 
 
 def is_conv1d(layer: object) -> bool:
@@ -74,7 +79,7 @@ def _quantized_class(original: Any) -> Any:
     # It is no torch.nn.Linear, since libraries tell a weight's orientation by the layer's class.
     members |= {
         "_transposed": True,
-        "__repr__": lambda self: f"{original.__repr__(self)[:-1]}, scheme={self.scheme!r})",
+        "__repr__": lambda self: f"{original.__repr__(self)[:-1]}, {self._scheme_repr()})",
     }
     return Linear.register(type(f"Quantized{original.__name__}", (QuantizedLayer, original), members))
 

@@ -125,8 +125,8 @@ class QuantizedExperts(torch.nn.Module):
         store = _state.read(f"{key}'s ", given.get, own.shape[:1])
         if (store.format, store.shape, store.transposed) != (own.format, own.shape, own.transposed):
             raise ValueError(
-                f"{key} was saved as {store.format.scheme} {list(store.dense_shape)}; "
-                f"the model has {own.format.scheme} {list(own.dense_shape)}"
+                f"{key} was saved as {store.format.key} {list(store.dense_shape)}; "
+                f"the model has {own.format.key} {list(own.dense_shape)}"
             )
         return replace(store, name=own.name)
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from pytk._formats import FORMATS, Format, Parts
+from pytk._formats import VARIANTS, Format, Parts
 from pytk._ops.checks import check_tensor
 from pytk._tensor.store import Store
 from pytk._tensor.tensor import own_memory
 
 VERSION = 2
 # The key of each of a weight's tensors.
-KEYS = {"data": "weight", "scale": "weight_scale", "global_scale": "global_scale"}
+KEYS = {"data": "weight", "scale": "weight_scale", "global_scale": "global_scale", "order": "weight_order"}
 HEADER = "format"
 
 
@@ -22,8 +22,8 @@ def stack_key(parameter: str, key: str) -> str:
 
 
 def header(format: Format, shape: tuple[int, ...], transposed: bool) -> torch.Tensor:
-    # Distributed checkpoints load in place and compare only shapes, so each scheme's has its own length.
-    scheme = list(FORMATS).index(format.scheme)
+    # Distributed checkpoints load in place and compare only shapes, so each format's has its own length.
+    scheme = list(VARIANTS).index(format.key)
     return torch.tensor([VERSION, scheme, *shape[-2:], transposed, *[0] * scheme], device="cpu")
 
 
@@ -54,9 +54,9 @@ def described(prefix: str, given: Any) -> tuple[int, Format, tuple[int, ...], bo
     if len(found) < (4 if found[0] == 1 else 5) or min(found) < 0:
         raise ValueError(f"{prefix}{HEADER} is {found}, which is no header of version {found[0]}")
     version, scheme, n, k, transposed, *_ = map(int, [*found, 0])
-    if scheme not in range(len(FORMATS)):
+    if scheme not in range(len(VARIANTS)):
         raise ValueError(f"{prefix}weight was saved in a scheme that this pytk does not know; upgrade pytk")
-    return version, list(FORMATS.values())[scheme], (n, k), bool(transposed)
+    return version, list(VARIANTS.values())[scheme], (n, k), bool(transposed)
 
 
 def read(prefix: str, entry: Callable[[str], Any], experts: tuple[int, ...] = ()) -> Store:

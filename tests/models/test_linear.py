@@ -8,12 +8,12 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from inputs import ROOT, bits
-from layer_oracle import SCHEMES, assert_output, stored_weight
+from layer_oracle import ALL_SCHEMES, SCHEMES, assert_output, stored_weight
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import pytk
 
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+every_scheme = pytest.mark.parametrize("scheme", ALL_SCHEMES)
 
 
 def made(scheme, device, k=272, n=136, dtype=torch.bfloat16, bias=True):
@@ -67,7 +67,7 @@ def test_it_survives_copies_moves_and_casts(scheme, device, tmp_path):
         assert_output(fresh(x), x, weight, layer.bias, scheme)
 
 
-@every_scheme
+@pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_state_dict_still_loads(scheme, version, device):
     stored = safetensors.torch.load_file(ROOT / f"tests/stored/linear_v{version}.safetensors")
@@ -102,7 +102,7 @@ def test_a_float_layers_state_is_quantised_as_it_loads(scheme):
     [
         ({"format": torch.tensor([3, 0, 136, 272, 0])}, "version 3"),
         ({"format": torch.tensor([2, 0, 136, 272])}, "no header of version 2"),
-        ({"format": torch.tensor([2, 9, 136, 272, 0])}, "a scheme that this pytk does not know"),
+        ({"format": torch.tensor([2, 99, 136, 272, 0])}, "a scheme that this pytk does not know"),
         (
             {"format": torch.tensor([1, 0, 136, 272]), "weight": torch.ones(136, 272)},
             "weight's dtype must be",
@@ -173,5 +173,8 @@ def test_misuse_is_named():
     ]:
         with pytest.raises(error, match=message):
             layer(x)
-    with pytest.raises(ValueError, match="scheme must be one of fp8, fp8-block, int8, nvfp4; got 'fp4'"):
+    with pytest.raises(
+        ValueError,
+        match="scheme must be one of fp8, fp8-block, int8, nvfp4, int4, mxfp4, int4-fp8, mxfp4-fp8; got 'fp4'",
+    ):
         pytk.nn.Linear(16, 16, scheme="fp4")

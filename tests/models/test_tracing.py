@@ -4,10 +4,10 @@ import io
 
 import pytest
 import torch
-from layer_oracle import SCHEMES
+from layer_oracle import ALL_SCHEMES
 from tiny_models import TOKENS, error, gpt2, llama, logits, quantized
 
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+every_scheme = pytest.mark.parametrize("scheme", ALL_SCHEMES)
 
 
 class Owner(torch.nn.Module):

@@ -12,14 +12,14 @@ import pytest
 import safetensors.torch
 import torch
 from inputs import E4M3, ROOT
-from layer_oracle import SCHEMES, assert_output, stored_weight
+from layer_oracle import ALL_SCHEMES, SCHEMES, assert_output, stored_weight
 from tiny_models import assert_same_weight, quantized
 from torch.nn import functional
 from torch.nn.utils import parametrize, prune
 
 import pytk
 
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+every_scheme = pytest.mark.parametrize("scheme", ALL_SCHEMES)
 N, K = 200, 272
 
 
@@ -341,7 +341,7 @@ def test_copies_are_exact_and_separate(scheme, device):
     assert torch.equal(weight, before)
 
 
-@every_scheme
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_stored_pickles_still_open(scheme, device):
     stored = safetensors.torch.load_file(ROOT / "tests/stored/linear_v1.safetensors")
     assert_holds(torch.load(ROOT / "tests/stored/weights_v1.pt", device)[scheme], stored["weight"], scheme)

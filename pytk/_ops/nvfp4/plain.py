@@ -5,7 +5,7 @@ from einops import rearrange
 
 import pytk._C as _C
 from pytk._ops.call import Call
-from pytk._ops.four_bit import E2M1_SIZES, e2m1_values, two_to_a_byte
+from pytk._ops.four_bit import e2m1_values, nearest_e2m1, two_to_a_byte
 from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, from_blocked_scales
 from pytk._ops.nvfp4.packed import unpack
 from pytk._ops.plain import round_to
@@ -30,11 +30,7 @@ def encode(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     global_scale = torch.where(largest.isfinite(), global_scale, torch.nan)
     wanted = (sizes / (6 * global_scale)).clamp(min=2.0**-9)
     scale = round_to(torch.where((sizes == 0) | global_scale.isnan(), 1, wanted), SCALE_TYPE)
-    quotient = blocks / (scale.float() * global_scale)[..., None]
-    size, codes = quotient.abs(), (quotient < 0).to(torch.uint8) * 8
-    for code in range(1, len(E2M1_SIZES)):
-        halfway = (E2M1_SIZES[code - 1] + E2M1_SIZES[code]) / 2
-        codes += size > halfway if code % 2 else size >= halfway
+    codes = nearest_e2m1(blocks / (scale.float() * global_scale)[..., None])
     return two_to_a_byte(codes).flatten(-2), scale, global_scale
 
 

@@ -1,0 +1,1 @@
+"""pytk.linear, and the product that it shares with the quantised layers."""
