@@ -8,13 +8,6 @@
 
 namespace pytk {
 
-// The bits of `set` where `mask` has a one, and of `clear` elsewhere.
-PYTK_DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
-  uint32_t mixed;
-  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(mixed) : "r"(mask), "r"(set), "r"(clear));
-  return mixed;
-}
-
 // Of four words of codes, byte `which` of each, arranged so that pair i of `Decoded` is word i's byte.
 // That is what lane `which` of a quad owes wgmma when K is in its natural order.
 PYTK_DEVICE uint32_t gather_pairs(uint4 words, int which) {
@@ -47,12 +40,7 @@ class Decoded {
 
   // Pair i times one of two widened scales.
   PYTK_DEVICE uint32_t scaled(int i, uint32_t scales, int which) const {
-    using pair_type = std::conditional_t<Type == DType::fp16, half2, nv_bfloat162>;
-    const pair_type both = reinterpret_cast<const pair_type&>(scales);
-    const auto scale = which ? both.y : both.x;
-    const pair_type product =
-        __hmul2_rn(reinterpret_cast<const pair_type&>(pairs_[i]), pair_type{scale, scale});
-    return reinterpret_cast<const uint32_t&>(product);
+    return scale_pair<Type>(pairs_[i], scales, which);
   }
 
  private:

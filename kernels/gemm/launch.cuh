@@ -11,8 +11,9 @@ template <class Template>
 struct GemmLaunch {
   static constexpr GemmTraits traits = Template::describe();
   static constexpr bool is_small = Template::is_small;
-  // Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled.
-  static constexpr int unroll = traits.accumulation == Accumulation::direct
+  // Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled. A loop that
+  // decodes is long already.
+  static constexpr int unroll = traits.accumulation == Accumulation::direct || traits.w.decoded
                                     ? 1
                                     : 4 * slab_bytes / (traits.tile_k * size_of(traits.x.type));
   using Driver = std::conditional_t<is_small, KittensDriver<Template>, OverlapDriver<Template, unroll>>;

@@ -11,6 +11,7 @@
 #include "load/tma_loaders.cuh"
 #include "mainloop/direct.cuh"
 #include "mainloop/promoted.cuh"
+#include "mainloop/promoted_register.cuh"
 #include "mainloop/register_operand.cuh"
 #include "mainloop/scale_copier.cuh"
 #include "mainloop/scale_readers.cuh"

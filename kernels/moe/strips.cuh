@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "../abi/moe.h"
-#include "../sm90/mma.cuh"
+#include "../formats/pieces/weights.cuh"
 #include "../sm90/warp_mma.cuh"
 
 namespace pytk {
@@ -99,7 +99,7 @@ class PlainStrip {
   float scale_;
 };
 
-// Prepacked 4-bit weights, with the skinny GEMM's `Weights`.
+// Prepacked 4-bit weights, decoded to `Type`.
 template <class Weights, DType Type>
 class PieceStrip {
  public:
@@ -112,35 +112,78 @@ class PieceStrip {
 #pragma unroll
     for (int i = 0; i < slabs; ++i) {
       const int slab = turn * slabs + i;
-      const bool exists = slab * slab_codes < g.k;
-      words_[i] = load_once(codes + slab * piece_code_bytes, exists);
-      lane_scales_[i] = exists ? Weights::lane_scales(reinterpret_cast<const char*>(scales), slab) : 0;
+      words_[i] = load_once(codes + slab * piece_code_bytes, slab * slab_codes < g.k);
+    }
+#pragma unroll
+    for (int i = 0; i < held; ++i) {
+      const int record = turn * records + (shares_scales ? kittens::laneid() % records : i);
+      lane_scales_[i] = record * Weights::record_codes < g.k
+                            ? Weights::lane_scales(reinterpret_cast<const char*>(scales), record)
+                            : Scales{};
     }
   }
 
-  PYTK_DEVICE void multiply(float (&sums)[2], const char* vector, const float*) const {
-    float partial[4] = {};
-    const uint32_t* pairs = reinterpret_cast<const uint32_t*>(vector) + kittens::laneid() % 4;
+  // A quantised vector has one scale for all of K.
+  PYTK_DEVICE void multiply(float (&sums)[2], const char* vector, const float* scales) const {
+    float partial[1][4] = {};
 #pragma unroll
-    for (int step = 0; step < 4 * slabs; ++step) {
-      const RegisterStep weights =
-          Weights::template step<Type>(words_[step / 4], lane_scales_[step / 4], step % 4);
-      const uint32_t b[] = {pairs[8 * step], pairs[8 * step + 4]};
-      warp_multiply_add<Type>(partial, weights.at, b);
+    for (int record = 0; record < records; ++record) {
+      multiply_pieces<Weights, Type, record_slabs>(
+          partial, words_ + record * record_slabs, scales_of(record),
+          [&](auto& to, const RegisterStep& weights, int step) {
+            multiply_step(to[0], weights,
+                          vector + 2 * (record * Weights::record_codes + step * step_codes(Type)));
+          });
     }
-    sums[0] += partial[0], sums[1] += partial[2];
+    const float factor = is_fp8(Type) ? scales[0] : 1;
+    sums[0] += partial[0][0] * factor, sums[1] += partial[0][2] * factor;
   }
 
  private:
   static_assert(strip_rows == piece_rows);
-  static constexpr int slabs = turn_k / slab_codes;
+  static constexpr int slabs = turn_k / slab_codes, record_slabs = Weights::record_codes / slab_codes;
+  // Factors are the same in all lanes of a quad, so each holds one record's. That saves registers.
+  static constexpr bool shares_scales = Weights::factor_codes > 0;
+  static constexpr int records = slabs / record_slabs, held = shares_scales ? 1 : records;
+  using Scales = typename Weights::Scales;
+
+  PYTK_DEVICE Scales scales_of(int record) const {
+    if constexpr (!shares_scales) return lane_scales_[record];
+    Scales scales = lane_scales_[0];
+    uint32_t words[sizeof scales / 4];
+    memcpy(words, &scales, sizeof scales);
+#pragma unroll
+    for (uint32_t& word : words) word = __shfl_sync(~0u, word, record, 4);
+    memcpy(&scales, words, sizeof scales);
+    return scales;
+  }
+
+  PYTK_DEVICE static void multiply_step(float (&to)[4], const RegisterStep& weights, const char* vector) {
+    const int lane = kittens::laneid() % 4;
+    if constexpr (is_fp8(Type)) {
+      // A register holds four neighbours, as in PlainStrip.
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const uint2 x = reinterpret_cast<const uint2*>(vector)[4 * run + lane];
+        const uint32_t upper = weights.at[2 * run], lower = weights.at[2 * run + 1], b[] = {x.x, x.y};
+        warp_multiply_add<DType::fp16>(to,
+                                       {widen_codes<Type>(upper, false), widen_codes<Type>(lower, false),
+                                        widen_codes<Type>(upper, true), widen_codes<Type>(lower, true)},
+                                       b);
+      }
+    } else {
+      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(vector) + lane;
+      const uint32_t b[] = {pairs[0], pairs[4]};
+      warp_multiply_add<Type>(to, weights.at, b);
+    }
+  }
 
   PYTK_DEVICE static const uint8_t* piece_row(const ByteMatrices& from, int expert, int row) {
     return from.data + expert * from.batch_stride + row / piece_rows * from.row_stride;
   }
 
   uint4 words_[slabs];
-  uint32_t lane_scales_[slabs];
+  Scales lane_scales_[held];
 };
 
 }  // namespace pytk

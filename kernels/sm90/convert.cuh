@@ -29,6 +29,28 @@ PYTK_DEVICE uint32_t pack_pair(float first, float second) {
   }
 }
 
+// The bits of `set` where `mask` has a one, and of `clear` elsewhere.
+PYTK_DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t mixed;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(mixed) : "r"(mask), "r"(set), "r"(clear));
+  return mixed;
+}
+
+// A word as two 16-bit floats, and back.
+template <DType Type>
+PYTK_DEVICE auto as_pair(uint32_t word) {
+  return reinterpret_cast<const std::conditional_t<Type == DType::fp16, half2, nv_bfloat162>&>(word);
+}
+PYTK_DEVICE uint32_t as_word(auto pair) { return reinterpret_cast<const uint32_t&>(pair); }
+
+// A pair times one of two scales.
+template <DType Type>
+PYTK_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t scales, int which) {
+  const auto both = as_pair<Type>(scales);
+  const auto scale = which ? both.y : both.x;
+  return as_word(__hmul2_rn(as_pair<Type>(pair), {scale, scale}));
+}
+
 template <DType Type>
 PYTK_DEVICE uint32_t to_bits(float value) {
   if constexpr (size_of(Type) == 4) {

@@ -10,7 +10,7 @@ namespace pytk {
 template <DType A, DType B, int Cols>
 struct wgmma;
 
-// d += a * b^T for 16-bit types, with a's 64 x 16 in four registers of each thread.
+// The same for 16-bit types and e4m3, with a in four registers of each thread.
 template <DType Type, int Cols>
 struct wgmma_from_registers;
 

@@ -4,12 +4,11 @@
 // that without a cluster. A piece is already mma.sync's operand a, so here a block takes a few pieces, and
 // its warps take turns at their slabs of K. Each warp fills and empties a ring of its own, and they meet only
 // to add their sums.
-//
-// A format's `Weights` says how large a piece's scales are, and decodes a piece step by step.
 #pragma once
 
 #include "../abi/description.h"
 #include "../abi/small_m.h"
+#include "../formats/pieces/weights.cuh"
 #include "../sm90/convert.cuh"
 #include "../sm90/cp_async.cuh"
 #include "../sm90/factors.cuh"
@@ -27,7 +26,7 @@ constexpr int skinny_stages(int pieces) { return pieces > 2 ? 3 : 4; }
 
 template <class Weights>
 constexpr int skinny_stage_bytes(int pieces, int tokens) {
-  return tokens * slab_bytes + pieces * (piece_code_bytes + Weights::scale_bytes);
+  return tokens * slab_bytes + pieces * (piece_code_bytes + Weights::record_bytes);
 }
 
 // A lane's part in filling its warp's ring. A stage holds a slab of x, then the pieces' codes and scales.
@@ -35,9 +34,9 @@ template <class Weights, int Pieces, int Tokens>
 class SkinnyLoader {
  public:
   static constexpr int codes_at = Tokens * slab_bytes, scales_at = codes_at + Pieces * piece_code_bytes;
-  // The lanes that copy one piece's scales.
-  static constexpr int scale_lanes = Weights::scale_bytes / 16;
-  static_assert(Pieces * scale_lanes <= 32);
+  // The lanes that copy one piece's record, and the copies that a lane makes of all of them.
+  static constexpr int scale_lanes = Weights::record_bytes / 16,
+                       scale_copies = ceil_div(Pieces * scale_lanes, 32);
 
   // Pieces past the edge repeat the last one. Rows of x past the edge are zeros: every block reads the same
   // x, and repeated requests for one line queue in its slice of L2.
@@ -52,8 +51,11 @@ class SkinnyLoader {
 #pragma unroll
     for (int i = 0; i < Pieces; ++i)
       codes_[i] = row(g.codes, min(first_piece + i, last), piece_code_bytes) + 16 * lane;
-    scales_ = row(g.scales, min(first_piece + lane / scale_lanes, last), Weights::scale_bytes) +
-              lane % scale_lanes * 16;
+#pragma unroll
+    for (int i = 0; i < scale_copies; ++i) {
+      const int place = 32 * i + lane;
+      scales_[i] = row(g.scales, min(first_piece + place / scale_lanes, last), 0) + place % scale_lanes * 16;
+    }
     x_place_ = lane / 8 * slab_bytes + (lane % 8 ^ lane / 8) * 16;
     keep_in_register(x_place_);
   }
@@ -74,13 +76,19 @@ class SkinnyLoader {
 #pragma unroll
       for (int i = 0; i < Pieces; ++i)
         copy(codes_at + i * piece_code_bytes + 16 * lane, codes_[i], piece_code_bytes);
-      if (lane < scale_lanes * Pieces) copy(scales_at + 16 * lane, scales_, Weights::scale_bytes);
+      const uint32_t record = slab / (Weights::record_codes / slab_codes);
+#pragma unroll
+      for (int i = 0; i < scale_copies; ++i) {
+        if (const uint32_t place = 32 * i + lane; place < scale_lanes * Pieces)
+          copy_async(stage + scales_at + 16 * place, scales_[i] + uint64_t{record} * Weights::record_bytes,
+                     16);
+      }
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
  private:
-  const uint8_t *x_[Tokens / 4], *codes_[Pieces], *scales_;
+  const uint8_t *x_[Tokens / 4], *codes_[Pieces], *scales_[scale_copies];
   uint32_t x_place_;  // swizzled
 };
 
@@ -89,12 +97,12 @@ template <class Weights>
 PYTK_DEVICE void prefetch_piece(const SkinnyGlobals& g, int batch, int piece) {
   constexpr int early_slabs = 16;
   if (piece * piece_rows >= g.n) return;
-  const auto ask = [&](const ByteMatrices& from, int slab_stride) {
-    tma::prefetch_bytes(from.data + batch * from.batch_stride + piece * from.row_stride,
-                        min(g.slabs, early_slabs) * slab_stride);
+  const auto ask = [&](const ByteMatrices& from, int bytes) {
+    tma::prefetch_bytes(from.data + batch * from.batch_stride + piece * from.row_stride, bytes);
   };
-  ask(g.codes, piece_code_bytes);
-  ask(g.scales, Weights::scale_bytes);
+  const int slabs = min(g.slabs, early_slabs);
+  ask(g.codes, slabs * piece_code_bytes);
+  ask(g.scales, ceil_div(slabs, Weights::record_codes / slab_codes) * Weights::record_bytes);
 }
 
 template <class Weights, DType Type, int Pieces, int Tokens>
@@ -114,14 +122,13 @@ PYTK_DEVICE void multiply_stage(float (&sums)[Pieces][Tokens / 8][4], uint32_t s
 #pragma unroll
   for (int piece = 0; piece < Pieces; ++piece) {
     const uint4 words = reinterpret_cast<const uint4*>(bytes + loader::codes_at)[32 * piece + lane];
-    const auto scales = Weights::lane_scales(bytes + loader::scales_at, piece);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const RegisterStep weights = Weights::template step<Type>(words, scales, step);
+    const auto multiply = [&](auto& to, const RegisterStep& weights, int step) {
 #pragma unroll
       for (int octet = 0; octet < Tokens / 8; ++octet)
-        warp_multiply_add<Type>(sums[piece][octet], weights.at, x[octet] + 2 * step);
-    }
+        warp_multiply_add<Type>(to[octet], weights.at, x[octet] + 2 * step);
+    };
+    multiply_pieces<Weights, Type, 1>(sums[piece], &words,
+                                      Weights::lane_scales(bytes + loader::scales_at, piece), multiply);
   }
 }
 

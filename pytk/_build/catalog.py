@@ -4,130 +4,44 @@ M, N, K, the cluster, the scales' strides and the output type are run-time value
 input types, its main loop and a shape.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import shapes
+from .shapes import ONE_TMA_BOX, Shape
 
 
-@dataclass(frozen=True)
-class Shape:
-    tile_m: int
-    tile_n: int
-    stages: int
-    slabs: int = 1  # of 128 bytes of K in a stage; small tiles take several to spread a stage's fixed cost
-    slots: int = 2  # of 2 KB for each warp's output
-    swapped: bool = False
-    blocks_per_sm: int = 1  # with 2, the next call's blocks are ready before this one's finish
-    scalars_only: bool = False  # no shared memory is left for a bias or row scales
+class _Pieces(NamedTuple):
+    weights: str  # the C++ type that decodes them
+    gemms: dict[str, tuple[str, list[Shape]]]  # the main loop and the shapes, by x's type
 
 
-# Three stages with slots for a whole tile measured 1 to 2% slower than four with slots for half of one.
-T128x256 = Shape(128, 256, stages=4)
-T128x240 = Shape(128, 240, stages=4)
-T128x224 = Shape(128, 224, stages=4)
-T128x208 = Shape(128, 208, stages=4)
-T128x192 = Shape(128, 192, stages=5, slots=1)
-T128x176 = Shape(128, 176, stages=5)
-T128x160 = Shape(128, 160, stages=5)
-T128x128 = Shape(128, 128, stages=6)
-T128x96 = Shape(128, 96, stages=7, slots=1)
-T128x80 = Shape(128, 80, stages=7)
-T192x176 = Shape(192, 176, stages=4, slots=1)
-T192x128 = Shape(192, 128, stages=5, slots=1)
+def _int4(group: int, halves: list[Shape], fp8: list[Shape]) -> dict[str, _Pieces]:
+    return {
+        f"int4_g{group}{mark}": _Pieces(f"integer4::Weights<integer4::g{group}{mark}>", gemms)
+        for mark, gemms in (
+            ("", dict.fromkeys(("fp16", "bf16"), ("decoded", halves))),
+            ("_fp8", {"e4m3": ("decoded_promoted", fp8)}),
+        )
+    }
 
-T128x64 = Shape(128, 64, stages=8, slots=1)
-T64x128 = Shape(64, 128, stages=4, slabs=2)
-T64x96 = Shape(64, 96, stages=5, slabs=2)
-T64x64 = Shape(64, 64, stages=6, slabs=2, slots=1)
-T64x64_TWICE = Shape(64, 64, stages=3, slabs=2, slots=1, blocks_per_sm=2)
-T64x32_TWICE = Shape(64, 32, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 
-_swapped = partial(Shape, swapped=True)
-S224x128 = _swapped(224, 128, stages=4)
-S32x64_TWICE = _swapped(32, 64, stages=4, slabs=2, slots=1, blocks_per_sm=2)
-S16x64 = _swapped(16, 64, stages=5, slabs=4, slots=1)
-S16x64_TWICE = _swapped(16, 64, stages=5, slabs=2, slots=1, blocks_per_sm=2)
-# M is a count of tokens and may be anything. Stream-K fills the last wave, so the heights need only cover M
-# with little to spare. Of those in steps of 8, these are the ones that the others could not stand in for.
-_ANY_M = [
-    S224x128,
-    _swapped(200, 128, stages=5, slots=1),
-    _swapped(176, 128, stages=5),
-    _swapped(152, 128, stages=5),
-    _swapped(136, 128, stages=5),
-    _swapped(120, 128, stages=6),
-    _swapped(104, 128, stages=6),
-    _swapped(104, 192, stages=5, slots=1),
-    _swapped(104, 64, stages=5, slabs=2, slots=1),
-    _swapped(80, 64, stages=5, slabs=2),
-]
-
-_SMALL = [T128x64, T64x96, T64x64_TWICE, T64x32_TWICE, S32x64_TWICE, S16x64, S16x64_TWICE]
-_COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, *_SMALL]
-_FLOATS = [*_COMMON, T128x208, T128x160, T128x80, *_ANY_M]
-# Three warpgroups have few registers to spare, for promoting, for scaling or for converting integer sums.
-_HALF = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
-_HALF += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
-_FAST = [*_HALF, T192x176]
-_HALF += [_swapped(288, 128, stages=4, slots=1), _swapped(272, 128, stages=4, slots=1)]
-_PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
-_PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
-_INT8 = [*_COMMON, T64x64, S224x128]
-# The ring of scales takes some shared memory and some registers.
-_WIDEST_SCALED = replace(T128x256, scalars_only=True)
-_SCALED_WIDE = [_WIDEST_SCALED, replace(T128x128, slots=1), T128x64]
-_SCALED = [*_SCALED_WIDE, T128x224, T128x160, _swapped(96, 128, stages=6), T64x64_TWICE]
-_SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
-_SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
-_SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
-_SCALED_BY_COPY += [T128x160, Shape(64, 128, stages=8)]
-# The wide ones serve experts with few rows each, whose K may be too short to hide a narrow tile's start.
-_BLOCK_SCALED = [
-    _swapped(136, 128, stages=5),
-    _swapped(64, 128, stages=4, slabs=2, slots=1),
-    _swapped(80, 192, stages=5, slots=1),
-    _swapped(48, 192, stages=6, slots=1),
-    _swapped(32, 192, stages=3, slabs=2, slots=1),
-    _swapped(32, 256, stages=5, slots=1),
-    S16x64,
-]
-# Rarer calls get fewer shapes, which keeps the build short.
-_FEW = [T128x256, T128x64, S16x64_TWICE]
-_FEW_SCALED = [T128x224, S32x64_TWICE]
-_TRANSPOSED = [T128x256, T128x128, T64x64, S16x64_TWICE]
-
-# NVFP4 weights are always wgmma's 64-row operand. A slab is 64 of K, and takes 36 bytes of each row of w.
-_nvfp4 = partial(Shape, swapped=True, slots=1)
-_NVFP4_WEIGHTS = [
-    _nvfp4(176, 192, stages=5, slots=2),
-    _nvfp4(152, 192, stages=6, slots=2),
-    _nvfp4(80, 192, stages=5, slabs=2),
-    _nvfp4(64, 192, stages=6, slabs=2),
-    _nvfp4(48, 192, stages=7, slabs=2),
-    _nvfp4(320, 128, stages=4, slots=2),
-    _nvfp4(304, 128, stages=4, slots=2),
-    _nvfp4(256, 128, stages=5, slots=2),
-    _nvfp4(224, 128, stages=5, slots=2),
-    _nvfp4(200, 128, stages=6, slots=2),
-    _nvfp4(176, 128, stages=6, slots=2),
-    _nvfp4(128, 128, stages=4, slabs=2, slots=2),
-    _nvfp4(104, 128, stages=5, slabs=2),
-    _nvfp4(80, 128, stages=6, slabs=2),
-    _nvfp4(160, 64, stages=4, slabs=2, slots=2),
-    _nvfp4(104, 64, stages=6, slabs=2),
-    _nvfp4(64, 128, stages=4, slabs=4),
-    _nvfp4(48, 128, stages=4, slabs=4),
-    _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
-    _nvfp4(16, 128, stages=3, slabs=4, blocks_per_sm=2),
-    _nvfp4(16, 64, stages=5, slabs=4, blocks_per_sm=2),
-]
-# For a few rows of an x that was itself NVFP4, and so could be decoded in the order that suits w.
-_NVFP4_BY_WORDS = [
-    _nvfp4(128, 128, stages=4, slabs=2, slots=2),
-    _nvfp4(128, 64, stages=5, slabs=2, slots=2),
-    _nvfp4(64, 128, stages=4, slabs=4),
-    _nvfp4(32, 128, stages=5, slabs=2, blocks_per_sm=2),
-]
-
+# By a call's `w_format`.
+_PIECE_FORMATS = {
+    **_int4(32, shapes.PIECES_FEW, shapes.PIECES_PROMOTED_FEW),
+    **_int4(64, shapes.PIECES_FEW, shapes.PIECES_PROMOTED_FEW),
+    **_int4(128, shapes.PIECES, shapes.PIECES_FP8),
+    "mxfp4": _Pieces(
+        "mxfp4::WideWeights",
+        {"bf16": ("decoded", shapes.PIECES), "fp16": ("decoded_promoted", shapes.PIECES_PROMOTED_FEW)},
+    ),
+    "mxfp4_fp8": _Pieces("mxfp4::Fp8Weights", {"e4m3": ("decoded_promoted", shapes.PIECES_FP8)}),
+}
+_PIECE_HEADERS = "formats/int4/weights.cuh", "formats/mxfp4/weights.cuh", "formats/nvfp4/w_loader.cuh"
+# Those of them, and NVFP4's, that the kernels for a few rows take. Each says whether x is FP8.
+_PIECE_WEIGHTS = {"nvfp4": ("nvfp4::Pieces", False)} | {
+    name: (pieces.weights, "e4m3" in pieces.gemms) for name, pieces in _PIECE_FORMATS.items()
+}
 
 _MAINLOOPS = {
     "direct": "DirectMainloop",
@@ -136,15 +50,17 @@ _MAINLOOPS = {
     "block_scaled": "BlockScaledMainloop",
     "scaled_by_copy": "TmaScaledMainloop",
     "decoded": "RegisterMainloop",
+    "decoded_promoted": "PromotedRegisterMainloop",
 }
 # For each w that is not plain, the two loaders. It is decoded to x's type.
 _LOADERS = {
     "nvfp4": "TmaXLoader<tile>, nvfp4::WLoader<tile>",
     "nvfp4words": "TmaXLoader<tile, KOrder::by_words>, nvfp4::WLoader<tile, KOrder::by_words>",
+} | {
+    name: f"TmaXLoader<tile>, PieceLoader<tile, {pieces.weights}>" for name, pieces in _PIECE_FORMATS.items()
 }
-_GEMM_HEADERS = ("formats/nvfp4/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
+_GEMM_HEADERS = (*_PIECE_HEADERS, "formats/pieces/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
 _LARGE_TILE = 128 * 176  # no smaller one is chosen for a GEMM of many long waves
-ONE_TMA_BOX = 256  # a taller tile needs its cluster to load x, and so cannot split K
 
 
 @dataclass(frozen=True)
@@ -187,35 +103,34 @@ const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 """
 
 
-def dense_shapes(x_type: str, promoted: bool, w_transposed: bool) -> list[Shape]:
-    if w_transposed:
-        return _TRANSPOSED
-    return _PROMOTED if promoted else {"int8": _INT8, "fp16": _HALF, "bf16": _HALF}.get(x_type, _FAST)
-
-
 def _gemm_sources() -> dict[str, list[GemmKernel]]:
     def kernels(
-        x: str, w: str, mainloop: str, shapes: list[Shape], transposed: bool = False
+        x: str, w: str, mainloop: str, tiles: list[Shape], transposed: bool = False
     ) -> list[GemmKernel]:
-        return [GemmKernel(x, w, mainloop, shape, transposed) for shape in shapes]
+        return [GemmKernel(x, w, mainloop, shape, transposed) for shape in tiles]
 
     files = {
-        "e4m3_direct": kernels("e4m3", "e4m3", "direct", _FAST),
-        "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", _PROMOTED),
-        "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", _SCALED),
-        "e4m3_scaled_by_copy": kernels("e4m3", "e4m3", "scaled_by_copy", _SCALED_BY_COPY),
-        "e4m3_block_scaled": kernels("e4m3", "e4m3", "block_scaled", _BLOCK_SCALED),
-        "int8": kernels("int8", "int8", "direct", _INT8),
+        "e4m3_direct": kernels("e4m3", "e4m3", "direct", shapes.FAST),
+        "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", shapes.PROMOTED),
+        "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", shapes.SCALED),
+        "e4m3_scaled_by_copy": kernels("e4m3", "e4m3", "scaled_by_copy", shapes.SCALED_BY_COPY),
+        "e4m3_block_scaled": kernels("e4m3", "e4m3", "block_scaled", shapes.BLOCK_SCALED),
+        "int8": kernels("int8", "int8", "direct", shapes.INT8),
     }
     for half in ("fp16", "bf16"):
-        files[half] = kernels(half, half, "direct", _HALF) + kernels(half, half, "direct", _TRANSPOSED, True)
-        files[f"{half}_nvfp4"] = kernels(half, "nvfp4", "decoded", _NVFP4_WEIGHTS)
-    files["fp16_nvfp4"] += kernels("fp16", "nvfp4words", "decoded", _NVFP4_BY_WORDS)
+        files[half] = kernels(half, half, "direct", shapes.HALF) + kernels(
+            half, half, "direct", shapes.TRANSPOSED, True
+        )
+        files[f"{half}_nvfp4"] = kernels(half, "nvfp4", "decoded", shapes.NVFP4_WEIGHTS)
+    files["fp16_nvfp4"] += kernels("fp16", "nvfp4words", "decoded", shapes.NVFP4_BY_WORDS)
+    for w, pieces in _PIECE_FORMATS.items():
+        for x, (mainloop, tiles) in pieces.gemms.items():
+            files.setdefault(f"{x}_pieces", []).extend(kernels(x, w, mainloop, tiles))
     for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
         files[f"{x}_{w}"] = (
-            kernels(x, w, "direct", _FEW)
-            + kernels(x, w, "promoted", _FEW)
-            + kernels(x, w, "scaled", _FEW_SCALED)
+            kernels(x, w, "direct", shapes.FEW)
+            + kernels(x, w, "promoted", shapes.FEW)
+            + kernels(x, w, "scaled", shapes.FEW_SCALED)
         )
     return files
 
@@ -257,14 +172,16 @@ def _small_m_source() -> str:
         for blocks in (2, 1)
     }
     launches |= {
-        f"skinny_{name}_{tokens}x{16 * pieces}": (
-            f"SkinnyLaunch<nvfp4::Pieces, DType::{short}, {pieces}, {tokens}>"
+        f"skinny_{name}{f'_{w}' * (w != 'nvfp4')}_{tokens}x{16 * pieces}": (
+            f"SkinnyLaunch<{weights}, DType::{short}, {pieces}, {tokens}>"
         )
+        for w, (weights, is_fp8) in _PIECE_WEIGHTS.items()
+        if not is_fp8
         for short, name in (("fp16", "float16"), ("bf16", "bfloat16"))
         for pieces in (1, 2, 3, 4, 6)
         for tokens in (8, 16)
     }
-    headers = "formats/nvfp4/dots.cuh", "formats/nvfp4/w_loader.cuh", "small_m/gemv.cuh", "small_m/skinny.cuh"
+    headers = "formats/nvfp4/dots.cuh", *_PIECE_HEADERS, "small_m/gemv.cuh", "small_m/skinny.cuh"
     return _unit_source(headers, [f'add_gemm<{launch}>("{name}")' for name, launch in launches.items()])
 
 
@@ -278,7 +195,9 @@ def _moe_source() -> str:
             name: f"PlainStrip<DType::{short}>",
             "float8_e4m3fn": "PlainStrip<DType::e4m3>",
             "int8": "PlainStrip<DType::int8>",
-            "nvfp4": f"PieceStrip<nvfp4::Pieces, DType::{short}>",
+        } | {
+            w: f"PieceStrip<{weights}, DType::{'e4m3' if is_fp8 else short}>"
+            for w, (weights, is_fp8) in _PIECE_WEIGHTS.items()
         }
         additions += [
             f'add_kernel<prepare_rows<{cuda_type}>>("prepare_rows_{name}", most_row_threads)',
@@ -289,7 +208,7 @@ def _moe_source() -> str:
                 for weights, strip in strips.items()
             ),
         ]
-    headers = "formats/nvfp4/w_loader.cuh", "moe/few_tokens.cuh", "moe/sort.cuh", "moe/top_k.cuh"
+    headers = *_PIECE_HEADERS, "moe/few_tokens.cuh", "moe/sort.cuh", "moe/top_k.cuh"
     return _unit_source(headers, additions)
 
 

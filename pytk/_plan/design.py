@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from pytk._build.catalog import Shape
+from pytk._build.shapes import Shape
 from pytk._plan.expression import Epilogue
 
 TYPE_NAMES = {

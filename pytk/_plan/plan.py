@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import pytk._C as _C
-from pytk._build.catalog import Shape
+from pytk._build.shapes import Shape
 from pytk._jit.source import Source
 from pytk._ops.checks import check_type
 from pytk._plan import tiling

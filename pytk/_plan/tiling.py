@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pytk._build.catalog import ONE_TMA_BOX, Shape, dense_shapes
+from pytk._build.shapes import ONE_TMA_BOX, Shape, dense_shapes
 
 _SLAB_BYTES, _SLOT_BYTES, _SHARED_BYTES = 128, 2048, 227 * 1024
 _WGMMA_SHAPES = (

@@ -164,11 +164,12 @@ struct WLoader : LoaderBase<Tile> {
   }
 };
 
-// Prepacked weights, for the skinny GEMM.
+// Prepacked weights, as PieceWeights.
 struct Pieces {
   static constexpr Name format = format_name;
   static constexpr uint32_t variants = variant_bits(Layout::prepacked);
-  static constexpr int scale_bytes = piece_scale_bytes;
+  static constexpr int record_codes = slab_codes, record_bytes = piece_scale_bytes, factor_codes = 0;
+  using Scales = uint32_t;
 
   PYTK_DEVICE static uint32_t lane_scales(const char* scales, int piece) {
     return reinterpret_cast<const uint16_t*>(scales)[32 * piece + kittens::laneid()];

@@ -11,7 +11,7 @@ namespace pytk {
 
 template <class Tile>
 struct RegisterMainloop : MainloopBase<Tile> {
-  static_assert(size_of(Tile::x_type) == 2, "wgmma_from_registers has only the 16-bit types");
+  static_assert(size_of(Tile::x_type) == 2, "FP8 sums must be promoted");
   static constexpr Accumulation accumulation = Accumulation::direct;
   static constexpr bool takes_registers = true, frees_late = Tile::stages > 3;
   static constexpr int turns = std::max(2, Tile::slabs), turn_steps = Tile::slabs * slab_steps / turns;
@@ -34,7 +34,8 @@ struct RegisterMainloop : MainloopBase<Tile> {
 #pragma unroll
         for (int col = 0; col < Tile::cols; col += wgmma_cols) {
           wgmma_from_registers<Tile::x_type, wgmma_cols>::issue(
-              sums.at + col / 2, weights[step].at, b.skip_rows(slab * Tile::cols + col).k_step(first + step));
+              sums.at + col / 2, weights[step].at, b.skip_rows(slab * Tile::cols + col).k_step(first + step),
+              true);
         }
       }
       kittens::warpgroup::mma_commit_group();
