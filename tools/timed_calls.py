@@ -1,6 +1,7 @@
 """The calls whose candidates are timed, and the files that hold those timings."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +13,11 @@ import pytk
 import pytk._C as _C
 from pytk._bench.dense import E4M3, random_matrices
 from pytk._bench.grouped import uneven_sizes
+from pytk._formats import VARIANTS
 from pytk._ops.call import Call, call_of
 
 TIMINGS = Path(__file__).resolve().parent / "timings"
+PIECE_SCHEMES = "int4", "mxfp4", "int4-fp8", "mxfp4-fp8"
 KINDS = {
     "e4m3": E4M3,
     "fast": E4M3,
@@ -25,6 +28,7 @@ KINDS = {
     "int32": torch.int8,  # with no scales, and exact sums
     "nvfp4": torch.bfloat16,  # with prepacked weights
     "both": torch.bfloat16,  # x and w in NVFP4's standard layout
+    **dict.fromkeys(PIECE_SCHEMES, torch.bfloat16),
 }
 
 
@@ -51,6 +55,10 @@ def make_call(kind: str, shape: str, device: str) -> Call:
     if groups:
         offsets = torch.tensor(uneven_sizes(groups, m)).cumsum(0).to(device, torch.int32)
         call |= {"w": w.view(groups, n, k), "offsets": offsets}
+    if kind in PIECE_SCHEMES:
+        format = VARIANTS[kind]
+        parts = format.empty(call["w"].shape, device) if device == "meta" else format.quantize(call["w"])
+        return call | format.keywords(x, None, parts, n)
     if kind == "block":
         blocks = *call["w"].shape[:-2], -(-n // 128), -(-k // 128)
         return call | {"x_scale": scale(-(-k // 128), len(x)).T, "w_scale": scale(blocks)}
@@ -59,7 +67,8 @@ def make_call(kind: str, shape: str, device: str) -> Call:
 
 def short_name(config: "_C._Config") -> str:
     """Without the types, which all of a call's candidates share."""
-    return config.name.split("_", 3)[-1] if config.family == "wgmma" else config.name
+    name = re.sub(r"_g\d+|_fp8", "", config.name)
+    return name.split("_", 3)[-1] if config.family == "wgmma" else name
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,15 @@ def sample_rows(m: int) -> torch.Tensor:
     return torch.linspace(0, m - 1, min(m, 512), device="cuda").round().long()
 
 
+def bf16_calls(x: torch.Tensor, w: torch.Tensor) -> list[partial[torch.Tensor]]:
+    """torch's product of these values, over enough copies of them."""
+    x, w = x.bfloat16(), w.bfloat16()
+    count = timer.sets_to_rotate(x.nbytes + w.nbytes)
+    return [
+        partial(torch.mm, x.clone(), w.clone().t(), out=x.new_empty(len(x), len(w))) for _ in range(count)
+    ]
+
+
 def dense_contest(
     shape: Shape,
     dtypes: tuple[torch.dtype, torch.dtype],

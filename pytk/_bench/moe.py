@@ -8,12 +8,13 @@ from torch.nn import functional
 
 import pytk
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
-from pytk._bench.dense import E4M3, sample_rows
-from pytk._ops.plain import GROUP, spread
+from pytk._bench.dense import sample_rows
+from pytk._bench.weights import Weight
 from pytk._timing import timer
 
 # Experts, top-k, H and I. DeepSeek-V3's is one rank's share of eight, and Mixtral's one of two.
 MODELS = {"Qwen3-30B": (128, 8, 2048, 768), "DeepSeek-V3": (256, 8, 7168, 256), "Mixtral": (8, 2, 4096, 7168)}
+GPT_OSS = 32, 4, 2880, 2880
 TOKENS = 1, 16, 128, 1024, 8192
 # By the number of experts and H: Qwen3-30B's and DeepSeek-V3's.
 ROUTERS: dict[tuple[int, int], dict[str, Any]] = {
@@ -22,40 +23,26 @@ ROUTERS: dict[tuple[int, int], dict[str, Any]] = {
 }
 _ROUTED = 8
 # Each of the two quantisings of activations leaves 2.7%, and the gate makes the first's half as large again.
-_ALLOWED_ERRORS = {None: 0.01, "fp8-block": 0.06}
-
-
-def _random_weight(scheme: str | None, *shape: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-    experts, n, k = shape
-    values = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-    if scheme is None:
-        return values.mul_(k**-0.5), None
-    return values.to(E4M3), (torch.rand(experts, n // GROUP, k // GROUP, device="cuda") + 0.5) * k**-0.5
+_ALLOWED_ERRORS = {None: 0.01, "int4": 0.01, "mxfp4": 0.01, "fp8-block": 0.06}
 
 
 def _exact(
-    first: Any, second: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    first: Weight, second: Weight, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    def multiply(rows: torch.Tensor, w: Any, expert: int) -> torch.Tensor:
-        matrix = w.data[expert].double()
-        return rows @ (matrix if w.scale is None else matrix * spread(w.scale[expert], *matrix.shape)).T
-
     total = torch.zeros_like(x, dtype=torch.float64)
     for expert in ids.unique().tolist():
         tokens, slots = torch.where(ids == expert)
-        gate, up = multiply(x[tokens].double(), first, expert).chunk(2, 1)
-        total[tokens] += multiply(functional.silu(gate) * up, second, expert) * weights[tokens, slots, None]
+        gate, up = (x[tokens].double() @ first.values(expert).T).chunk(2, 1)
+        total[tokens] += (functional.silu(gate) * up) @ second.values(expert).T * weights[tokens, slots, None]
     return total
 
 
 def moe(shape: Shape, scheme: str | None) -> Contest:
     from pytk._bench.floor import read
-    from pytk._bench.moe_peers import Case, Weight, peer_layers
+    from pytk._bench.moe_peers import Case, peer_layers
 
     tokens, experts, top_k, hidden, inner = shape
-    first, second = (
-        Weight(*_random_weight(scheme, experts, n, k)) for n, k in ((2 * inner, hidden), (hidden, inner))
-    )
+    first, second = (Weight.random(scheme, experts, n, k) for n, k in ((2 * inner, hidden), (hidden, inner)))
     expert_bytes, sets = first.data[0].nbytes + second.data[0].nbytes, []
     for _ in range(max(4, timer.sets_to_rotate(min(tokens * top_k, experts) * expert_bytes))):
         logits, ids = torch.randn(tokens, experts, device="cuda").topk(top_k)
@@ -63,10 +50,7 @@ def moe(shape: Shape, scheme: str | None) -> Contest:
     (x, ids, weights), rows = sets[0], sample_rows(tokens)
     exact, out = _exact(first, second, x[rows], ids[rows], weights[rows]), torch.empty_like(x)
 
-    gate_up, down = (
-        w.data if scheme is None else pytk.QuantizedTensor.from_parts(scheme, *w)  # type: ignore[arg-type]
-        for w in (first, second)
-    )
+    gate_up, down = first.for_pytk(), second.for_pytk()
     layers = {OURS: lambda x, ids, weights: pytk.moe(x, gate_up, down, ids, weights, out)}
     layers |= dict(peer_layers(Case(first, second, ids, out)))
     # The floor reads as many experts as each call does.
@@ -107,7 +91,7 @@ def route(shape: Shape) -> Contest:
     sets = [
         (
             torch.randn(tokens, hidden, device="cuda").bfloat16(),
-            _random_weight(None, 1, experts, hidden)[0][0],
+            Weight.random(None, experts, hidden).data,
         )
         for _ in range(timer.sets_to_rotate(input_bytes))
     ]

@@ -10,16 +10,11 @@ import triton.language as tl
 
 from pytk._bench import moe_glue as glue
 from pytk._bench import peers
-from pytk._bench.dense import E4M3
+from pytk._bench.weights import Weight
 from pytk._ops.plain import GROUP
 
 # Takes x, the ids and the routing weights.
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-class Weight(NamedTuple):
-    data: torch.Tensor
-    scale: torch.Tensor | None  # for each block, where the data is FP8
 
 
 class Case(NamedTuple):
@@ -54,23 +49,11 @@ def _deep_gemm_layer(case: Case, masked: bool) -> Layer:
             glue.prepare(source, *a, order)
             if masked:
                 mean = -(-ids.numel() // case.experts)
-                library.fp8_m_grouped_gemm_nt_masked(a, tuple(w), result, order.counts, mean)
+                library.fp8_m_grouped_gemm_nt_masked(a, w[:2], result, order.counts, mean)
             else:
-                library.m_grouped_fp8_gemm_nt_contiguous(a, tuple(w), result, order.expert_of_tile)
+                library.m_grouped_fp8_gemm_nt_contiguous(a, w[:2], result, order.expert_of_tile)
         return glue.add_up(results[1], case.out, top_k, weights, order)
 
-    return layer
-
-
-def _humming_weight(w: Weight) -> Any:
-    experts, n, k = w.data.shape
-    inputs = {"dtype": "float8e4m3", "group_size": GROUP}
-    layer = peers.humming().layer.HummingLayer(
-        n, k, inputs | {"group_size_n": GROUP}, inputs, pad_n_to_multiple=256, pad_k_to_multiple=GROUP,
-        num_experts=experts, torch_dtype=torch.bfloat16,
-    ).cuda()  # fmt: skip
-    layer.load_from_tensors({"weight": w.data.view(torch.int32), "weight_scale": w.scale})
-    layer.transform()
     return layer
 
 
@@ -160,17 +143,16 @@ def _vllm_layer(case: Case, tile: dict[str, int]) -> Layer:
 
 def peer_layers(case: Case) -> Iterator[tuple[str, Layer]]:
     """Those of the installed peers."""
-    if peers.vllm_moe():
+    scheme = case.first.scheme
+    if scheme in (None, "fp8-block") and peers.vllm_moe():
         for index, tile in enumerate(_vllm_tiles(case)):
             yield "vLLM" + " tuned" * index, _vllm_layer(case, tile)
-    if case.first.data.dtype != E4M3:
-        return
-    if peers.deep_gemm():
+    if scheme == "fp8-block" and peers.deep_gemm():
         yield "DeepGEMM", _deep_gemm_layer(case, masked=False)
         # Every expert has room for all the tokens.
         if len(case.ids) <= 256:
             yield "DeepGEMM masked", _deep_gemm_layer(case, masked=True)
-    if peers.humming():
-        gemms = [_humming_weight(w) for w in (case.first, case.second)]
+    if scheme and peers.humming():
+        gemms = [w.for_humming() for w in (case.first, case.second)]
         yield "Humming", _humming_layer(case, gemms, "indexed")
         yield "Humming sorted", _humming_layer(case, gemms, "grouped_contiguous")

@@ -9,11 +9,11 @@ import torch
 import pytk
 from pytk._bench import peers
 from pytk._bench.contest import OURS, Contest, Shape, relative_error, rotated
-from pytk._bench.dense import ALLOWED_ERROR, random_matrices, sample_rows
+from pytk._bench.dense import ALLOWED_ERROR, bf16_calls, random_matrices, sample_rows
 from pytk._ops.nvfp4.plain import decode
 from pytk._timing import timer
 
-Calls = list[Callable[[], torch.Tensor]]
+Calls = Sequence[Callable[[], torch.Tensor]]
 
 
 class Operand(NamedTuple):
@@ -37,14 +37,6 @@ def _read_floor(weights: Sequence[Operand]) -> list[Callable[[], None]]:
     from pytk._bench.floor import read
 
     return rotated(read, [w[:2] for w in weights])
-
-
-def _bf16_calls(x: torch.Tensor, w: torch.Tensor) -> Calls:
-    x, w = x.bfloat16(), w.bfloat16()
-    count = timer.sets_to_rotate(x.nbytes + w.nbytes)
-    return [
-        partial(torch.mm, x.clone(), w.clone().t(), out=x.new_empty(len(x), len(w))) for _ in range(count)
-    ]
 
 
 def _humming_call(x: torch.Tensor, w: Operand) -> Callable[[], torch.Tensor]:
@@ -93,7 +85,7 @@ def both_packed(shape: Shape) -> Contest:
         for x, w in zip(xs, weights, strict=True)
     ]
     x = xs[0].values()
-    return _contest({OURS: ours, "bf16 mm": _bf16_calls(x, weights[0].values())}, x, weights)
+    return _contest({OURS: ours, "bf16 mm": bf16_calls(x, weights[0].values())}, x, weights)
 
 
 def weights_only(
@@ -109,11 +101,11 @@ def weights_only(
             pytk.nvfp4_gemm, x, given, x.new_empty(m, n), w_scale=scale, global_scale=w.global_scale
         )
 
-    contestants = {OURS: list(map(ours, xs, weights))}
+    contestants: dict[str, Calls] = {OURS: list(map(ours, xs, weights))}
     if against_humming and peers.humming():
         contestants["Humming"] = list(map(_humming_call, xs, weights))
     if against_bf16 or len(contestants) == 1:
-        contestants["bf16 mm"] = _bf16_calls(xs[0], weights[0].values())
+        contestants["bf16 mm"] = bf16_calls(xs[0], weights[0].values())
     return _contest(contestants, xs[0], weights)
 
 

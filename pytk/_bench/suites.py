@@ -8,10 +8,11 @@ import torch
 from pytk._bench.block import block_scaled, quantizer
 from pytk._bench.contest import Contest, Shape, Suite
 from pytk._bench.dense import fp8, half, int8
+from pytk._bench.four_bit import four_bit
 from pytk._bench.grouped import grouped
 from pytk._bench.llama import llama_block
 from pytk._bench.models import WIDE, unseen_shapes
-from pytk._bench.moe import MODELS, ROUTERS, TOKENS, moe, route
+from pytk._bench.moe import GPT_OSS, MODELS, ROUTERS, TOKENS, moe, route
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
 from pytk._bench.whole_model import moe_model
@@ -39,7 +40,7 @@ OTHER_ROUTERS = [(m, n, k) for n, k in ((128, 4096), (384, 6144)) for m in (8, 2
 GROUPED = [
     (g, mean, n, k) for g in (8, 32) for n, k in ((4096, 7168), (7168, 2048)) for mean in (16, 128, 2048)
 ]
-NVFP4 = [(7168, 16384), (4096, 7168), (7168, 2048)]
+FOUR_BIT = [(7168, 16384), (4096, 7168), (7168, 2048)]
 GEMV = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
 MLP = [(4096, 4096, 4096), (4096, 28672, 4096), (600, 28672, 4096), (16, 28672, 4096)]
 # Each power of two, and the M just past it, where a tile's edge costs most.
@@ -98,6 +99,20 @@ _FIXED = [
         axes="T,E,top-k,H,I",
     ),
     Suite(
+        "moe-int4",
+        "a whole layer of experts, as int4",
+        [(tokens, *model) for model in MODELS.values() for tokens in TOKENS],
+        partial(moe, scheme="int4"),
+        axes="T,E,top-k,H,I",
+    ),
+    Suite(
+        "moe-mxfp4",
+        "a whole layer of gpt-oss-20b's experts, as mxfp4",
+        [(tokens, *GPT_OSS) for tokens in TOKENS],
+        partial(moe, scheme="mxfp4"),
+        axes="T,E,top-k,H,I",
+    ),
+    Suite(
         "route",
         "the routers of Qwen3-30B and DeepSeek-V3",
         [(tokens, *router) for router in ROUTERS for tokens in (1, 16, 256)],
@@ -115,20 +130,35 @@ _FIXED = [
         for name in ("row", "group", "block", "tensor")
     ),
     Suite("gemv", "NVFP4 matrices and vectors, standard layout", GEMV, gemv, axes="M,K,L"),
-    Suite("nvfp4-both", "x and w in NVFP4, standard layout", [(128, *nk) for nk in NVFP4], both_packed),
+    Suite("nvfp4-both", "x and w in NVFP4, standard layout", [(128, *nk) for nk in FOUR_BIT], both_packed),
     Suite(
         "nvfp4-decode",
         "bf16 x, prepacked NVFP4 w",
-        [(m, *nk) for m in (1, 16, 128) for nk in NVFP4],
+        [(m, *nk) for m in (1, 16, 128) for nk in FOUR_BIT],
         partial(weights_only, against_humming=True),
     ),
     Suite(
         "nvfp4-standard",
         "bf16 x, NVFP4 w in the standard layout",
-        [(16, *nk) for nk in NVFP4],
+        [(16, *nk) for nk in FOUR_BIT],
         partial(weights_only, against_humming=True, prepacked=False),
     ),
-    Suite("nvfp4-large", "bf16 x, prepacked NVFP4 w", [(4096, *nk) for nk in NVFP4], weights_only),
+    Suite("nvfp4-large", "bf16 x, prepacked NVFP4 w", [(4096, *nk) for nk in FOUR_BIT], weights_only),
+    *(
+        Suite(
+            f"{weights}-{name}",
+            f"{weights}{x} against {'Humming' if against_humming else 'bf16'}",
+            [(m, *nk) for m in rows for nk in FOUR_BIT],
+            partial(four_bit, scheme=weights + x, against_humming=against_humming),
+        )
+        for weights in ("int4", "mxfp4")
+        for name, x, rows, against_humming in (
+            ("decode", "", (1, 16, 128), True),
+            ("large", "", (512, 4096), False),
+            ("fp8", "-fp8", (512, 4096), True),
+            ("fp8-large", "-fp8", (4096,), False),
+        )
+    ),
     Suite("plan-plain", "an FP8 GemmPlan with no epilogue", [*LARGE[:1], *LARGE[2:6], *DECODE], planned),
     Suite("plan-gelu", "an FP8 GemmPlan with GELU", MLP, partial(planned, epilogue="gelu")),
     Suite("plan-swiglu", "an FP8 GemmPlan with SwiGLU", MLP, partial(planned, epilogue="swiglu")),
