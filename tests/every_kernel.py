@@ -3,14 +3,17 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import oracle
 import torch
+from four_bit_oracle import Plain
 from inputs import E4M3, E5M2, Guarded, make_scale, side_by_side, ternary
 from nvfp4_oracle import Operand, blocked
 
 import pytk
 import pytk._C as _C
 from pytk._ops.call import call_of
+from pytk._ops.pieces import LAYOUTS, Int4Layout
 
 
 class Pairing(NamedTuple):
@@ -92,6 +95,39 @@ def gemv_call(x_type, layout, batch, n, k, device):
     )
     scales = {"a_scale": call["w_scale"], "b_scale": b_scale}
     return call_of(pytk.nvfp4_gemv, call["w"], call["x"][..., 0, :], **scales), x, w
+
+
+class Pieces(NamedTuple):
+    """An INT4 or MXFP4 layout, and a type of x that it takes."""
+
+    layout: object
+    x_type: torch.dtype
+
+    def __str__(self):
+        return f"{self.layout.name}-{str(self.x_type).removeprefix('torch.')}"
+
+    def call(self, batch, m, n, k, device, w_batch=None):
+        """A call whose sums are exact even in FP8's accumulator, and the values of its x and w."""
+        shape = *(batch if w_batch is None else w_batch), n, k
+        if isinstance(self.layout, Int4Layout):
+            plain = Plain.random("int4", *shape, group_size=self.layout.group)
+        else:
+            plain = Plain.random("mxfp4", *shape)
+            plain.scale = 124 + plain.scale % 3
+        given = plain.arguments(device)
+        w, scale = self.layout.pack(
+            *(given[name] for name in ("data", "scale", "zero_point") if name in given)
+        )
+        x = ternary(*batch, m, k, device=device, dtype=self.x_type)
+        call = {"x": x, "w": w, "w_scale": scale, "w_format": self.layout.name, "w_shape": (n, k)}
+        return call, x, torch.from_numpy(np.float32(plain.values()))
+
+
+PIECES = [
+    Pieces(layout, x_type)
+    for layout in LAYOUTS
+    for x_type in ([E4M3] if layout.fp8 else [torch.float16, torch.bfloat16])
+]
 
 
 def configs(call):

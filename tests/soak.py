@@ -16,6 +16,7 @@ from functools import partial
 
 import torch
 from random_calls import check_gemm, check_grouped_gemm, check_quantize
+from random_four_bit_calls import check_four_bit_grouped_gemm, check_four_bit_linear
 from random_moe_calls import check_moe, check_route
 from random_nvfp4_calls import check_nvfp4_gemm, check_nvfp4_gemv
 from tqdm import tqdm
@@ -30,6 +31,9 @@ KINDS = [
     check_moe,
     check_moe,
     check_route,
+    check_four_bit_linear,
+    check_four_bit_linear,
+    check_four_bit_grouped_gemm,
 ]
 
 

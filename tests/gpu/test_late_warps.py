@@ -6,8 +6,9 @@ import pytest
 from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
-from pytk._build import catalog
-from pytk._build.catalog import GemmKernel, Shape
+from pytk._build import shapes
+from pytk._build.catalog import GemmKernel
+from pytk._build.shapes import Shape
 
 # K is one stage, fewer than all the stages, and several rounds of them.
 DENSE = """
@@ -26,34 +27,38 @@ NVFP4 = """
                 call, x, w = nvfp4_call(torch.bfloat16, layout, (), m, n, k, "cuda")
                 check(call | {"max_sms": max_sms}, oracle.gemm(x, w)[0])
 """
+PIECES = """
+        for k, (m, n, max_sms) in itertools.product((16, 656, 4176), [(403, 651, 8), (45, 139, None)]):
+            call, x, w = Pieces(Int4Layout(128, fp8=True), E4M3).call((), m, n, k, "cuda")
+            check(call | {"max_sms": max_sms}, oracle.gemm(x, w)[0])
+"""
 
 
-def e4m3(mainloop, *shapes):
-    return [GemmKernel("e4m3", "e4m3", mainloop, shape) for shape in shapes]
+def e4m3(mainloop, *tiles):
+    return [GemmKernel("e4m3", "e4m3", mainloop, shape) for shape in tiles]
+
+
+def decoding(*kind):
+    return [GemmKernel(*kind, Shape(m, 128, stages=4, slabs=2, slots=1, swapped=True)) for m in (32, 104)]
 
 
 # Each has both drivers, and between them they have every kind of helper warp.
 CASES = {
-    "plain": (DENSE, e4m3("promoted", catalog.T64x64_TWICE, catalog.S16x64, catalog.T192x128)),
-    "fast": (DENSE, e4m3("direct", catalog.T64x64, catalog.T64x128, catalog.T128x256)),
+    "plain": (DENSE, e4m3("promoted", shapes.T64x64_TWICE, shapes.S16x64, shapes.T192x128)),
+    "fast": (DENSE, e4m3("direct", shapes.T64x64, shapes.T64x128, shapes.T128x256)),
     "block": (
         DENSE,
-        e4m3("scaled", catalog.S32x64_TWICE, catalog.T128x64) + e4m3("scaled_by_copy", catalog.T128x96),
+        e4m3("scaled", shapes.S32x64_TWICE, shapes.T128x64) + e4m3("scaled_by_copy", shapes.T128x96),
     ),
-    "nvfp4": (
-        NVFP4,
-        [
-            GemmKernel("bf16", "nvfp4", "decoded", Shape(*tile, stages=4, slabs=2, slots=1, swapped=True))
-            for tile in ((32, 128), (104, 128))
-        ],
-    ),
+    "nvfp4": (NVFP4, decoding("bf16", "nvfp4", "decoded")),
+    "int4-fp8": (PIECES, decoding("e4m3", "int4_g128_fp8", "decoded_promoted")),
 }
 
 
 @pytest.mark.nvcc
 def test_the_wrapper_reaches_both_drivers(tmp_path):
     """This needs no GPU, so CI notices when a change to the kernels leaves the wrapper behind."""
-    code_that_loads(tmp_path, e4m3("direct", catalog.T64x64, catalog.T128x64), late_warps=True)
+    code_that_loads(tmp_path, e4m3("direct", shapes.T64x64, shapes.T128x64), late_warps=True)
     unit = (tmp_path / "unit.so").read_bytes()
     assert re.search(rb"KittensDriver\w*WithLateWarps", unit)
     assert re.search(rb"overlap_kernel\w*WithLateWarps", unit)
@@ -68,7 +73,7 @@ def test_late_warps_change_nothing(case, tmp_path):
         f"""
         {code_that_loads(tmp_path, kernels, late_warps=True)}
         import faulthandler, itertools, oracle, torch
-        from every_kernel import Pairing, check_every_config, configs, nvfp4_call
+        from every_kernel import Int4Layout, Pairing, Pieces, check_every_config, configs, nvfp4_call
         from inputs import E4M3, ternary
         faulthandler.dump_traceback_later(120, exit=True)
         VARIANT, ran = {case!r}, set()

@@ -4,7 +4,8 @@ import pytest
 from hooked_kernels import HOOKS, code_that_loads
 from inputs import ROOT, run_python
 
-from pytk._build.catalog import GemmKernel, T128x64
+from pytk._build.catalog import GemmKernel
+from pytk._build.shapes import Shape, T128x64
 
 FAULTS = [
     "drop_the_last_column",
@@ -16,11 +17,12 @@ FAULTS = [
     "keep_old_w_scales",
     "drop_a_partial_sum",
 ]
+WRONG_ZERO_POINT = "take_a_neighbours_zero_point"
 
 
 def test_the_kernels_have_these_hooks_and_no_others():
     """This needs no GPU, so CI notices when a change to the kernels leaves a fault behind."""
-    assert {*FAULTS, "every_lane_arrives"} == HOOKS
+    assert {*FAULTS, WRONG_ZERO_POINT, "every_lane_arrives"} == HOOKS
 
 
 @pytest.mark.gpu
@@ -38,6 +40,23 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
         test = runpy.run_path({str(ROOT / "tests/gpu/test_every_kernel.py")!r})["test_ragged_batches"]
         for variant in "plain", "block":
             test(Pairing(E4M3, E4M3, variant), 403, 651, 6)
+        """
+    )
+    assert "AssertionError" in result.stderr if fault else result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+@pytest.mark.parametrize("fault", [None, WRONG_ZERO_POINT])
+def test_a_fault_in_decoding_is_caught(fault, tmp_path):
+    kernel = GemmKernel("bf16", "int4_g32", "decoded", Shape(128, 128, stages=4, swapped=True))
+    result = run_python(
+        f"""
+        {code_that_loads(tmp_path, [kernel], fault)}
+        import runpy, torch
+        from every_kernel import Int4Layout, Pieces
+        test = runpy.run_path({str(ROOT / "tests/gpu/test_every_piece_kernel.py")!r})["test_ragged_batches"]
+        test(Pieces(Int4Layout(32, fp8=False), torch.bfloat16), 403, 651, 1104, 6)
         """
     )
     assert "AssertionError" in result.stderr if fault else result.returncode == 0, result.stderr

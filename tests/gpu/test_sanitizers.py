@@ -10,7 +10,8 @@ import pytest
 from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
-from pytk._build.catalog import GemmKernel, S16x64, T128x64, T128x96
+from pytk._build.catalog import GemmKernel
+from pytk._build.shapes import S16x64, T128x64, T128x96
 
 pytestmark = [
     pytest.mark.gpu,
@@ -136,6 +137,23 @@ def test_nvfp4(tool):
             pytk.dequantize_nvfp4(codes, scale, factor)
             pytk.nvfp4_gemv(codes, codes[-1], a_scale=scale, b_scale=scale[-1])
             pytk.nvfp4_gemv(codes, t[-1], a_scale=pytk.to_blocked_scales(scale))
+        """,
+    )
+
+
+@pytest.mark.parametrize("half", range(2))
+@every_tool
+def test_int4_and_mxfp4(tool, half):
+    assert_clean(
+        tool,
+        f"""
+        from every_kernel import PIECES
+        wild = torch.tensor([-7, 50, 20, 10**9], dtype=torch.int32).cuda()
+        for pieces in PIECES[{half}::2]:
+            run_configs(pieces.call((), 70, 139, 336, "cuda")[0])
+            run_forced(pieces.call((), 70, 139, 336, "cuda", (4,))[0] | dict(offsets=wild), None)
+            for batch, m, n, _ in SKINNY[-3:] if TOOL == "racecheck" else SKINNY[::2]:
+                run_forced(pieces.call(batch, m, n, 80, "cuda")[0], None)
         """,
     )
 

@@ -10,6 +10,7 @@ import torch
 from every_kernel import (
     NVFP4_X_TYPES,
     PAIRINGS,
+    PIECES,
     SKINNY,
     check_every_config,
     configs,
@@ -119,6 +120,12 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
     calls.append(nvfp4_call(torch.uint8, "linear", (), 101, 400, 2320, "cpu")[0])
     for (batch, m, n, _), x_type in itertools.product(SKINNY, NVFP4_X_TYPES[:2]):
         calls.append(nvfp4_call(x_type, "prepacked", batch, m, n, 16, "cpu")[0])
+    for pieces in PIECES:
+        for batch, m, n, _ in [((), 403, 651, 0), *SKINNY]:
+            shapes = pieces.layout.shapes(n, 16)
+            w, scale = (torch.empty(*batch, *shape, dtype=torch.uint8) for shape in shapes)
+            call = pieces.call(batch, m, 16, 16, "cpu")[0]
+            calls.append(call | {"w": w, "w_scale": scale, "w_shape": (n, 16)})
     calls += [gemv_call(x_type, "linear", (3,), 139, 4160, "cpu")[0] for x_type in NVFP4_X_TYPES]
     reached |= {config.kernel for call in calls for config in configs(call)}
     for scheme, dtype in (None, torch.float16), (None, torch.bfloat16), ("fp8-block", torch.bfloat16):
