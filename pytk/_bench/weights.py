@@ -11,13 +11,13 @@ from pytk._ops.four_bit import e2m1_values, one_to_a_byte
 from pytk._ops.plain import GROUP, spread
 
 _MXFP4_BLOCK = 32
-_HUMMING_WEIGHTS = {
+_HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
     "fp8": {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP},
     "int4": {"dtype": "uint4", "group_size": GROUP},
     "mxfp4": {"dtype": "float4e2m1", "group_size": _MXFP4_BLOCK, "scale_dtype": "float8e8m0"},
 }
 # By what follows the hyphen in a scheme's name.
-_HUMMING_INPUTS = {
+_HUMMING_INPUTS: dict[str, dict[str, Any]] = {
     "": {},
     "fp8": {"dtype": "float8e4m3"},
     "block": {"dtype": "float8e4m3", "group_size": GROUP},
