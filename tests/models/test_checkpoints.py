@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 import transformers
+from checkpoint_files import write_with_compressed_tensors
 from inputs import E4M3
 from layer_oracle import assert_output
 from safetensors.torch import load_file, save_file
@@ -28,37 +29,6 @@ def llama(device="cpu", **settings):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def write_with_compressed_tensors(preset, folder, tied):
-    """Returns the same model as that library decompresses it."""
-    ct = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, utils
-
-    model = llama(tie_word_embeddings=tied)
-    apply_quantization_config(
-        model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
-    )
-    for layer in model.modules():
-        if (scheme := getattr(layer, "quantization_scheme", None)) is None:
-            continue
-        layer.weight.data *= 2.0 ** torch.randint(-2, 3, (len(layer.weight), 1))
-        rows, cols = (*layer.weight_scale.shape, 1)[:2]
-        parts = layer.weight.detach().unflatten(1, (cols, -1)).unflatten(0, (rows, -1))
-        low, high, factor = parts.amin((1, 3)), parts.amax((1, 3)), None
-        if hasattr(layer, "weight_global_scale"):
-            layer.weight_global_scale.data = factor = utils.generate_gparam(low.min(), high.max())
-        layer.weight_scale.data.copy_(
-            utils.calculate_qparams(low, high, scheme.weights, factor)[0].view_as(layer.weight_scale)
-        )
-        for name in "input_scale", "input_global_scale":
-            getattr(layer, name, torch.empty(1)).data.fill_(1)
-    compressor = ct.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder, max_shard_size="150KB" if tied else "1GB")
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    return model
-
-
 @pytest.mark.parametrize("tied", [False, True], ids=["single", "sharded and tied"])
 @pytest.mark.parametrize(
     ("preset", "scheme"),
@@ -72,7 +42,12 @@ def write_with_compressed_tensors(preset, folder, tied):
     ],
 )
 def test_files_from_compressed_tensors(preset, scheme, tied, tmp_path, device):
-    theirs = write_with_compressed_tensors(preset, tmp_path, tied)
+    theirs = write_with_compressed_tensors(
+        llama(tie_word_embeddings=tied),
+        tmp_path,
+        {preset: ["Linear"]},
+        max_shard_size="150KB" if tied else "1GB",
+    )
     assert (tmp_path / "model.safetensors.index.json").exists() == tied
     model = pytk.load_checkpoint(llama("meta", tie_word_embeddings=tied), tmp_path, device=device)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -189,12 +164,12 @@ def assert_refused(folder, message):
 @pytest.mark.parametrize(
     ("changes", "config", "message"),
     [
-        ({}, {"quant_method": "awq"}, "quant_method 'awq'"),
+        ({}, {"quant_method": "hqq"}, "quant_method 'hqq'"),
         ({}, {}, "no quantization_config"),
         ({}, ["fp8"], "quantization_config must be a JSON object"),
         ({}, BLOCK | {"weight_block_size": [64, 64]}, r"weight_block_size \[64, 64\]"),
         ({}, {"quantization": {"quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
-        ({}, ct_config(type="int", num_bits=4, strategy="group", group_size=128), "int 4 group 128"),
+        ({}, ct_config(type="int", num_bits=3, strategy="group", group_size=128), "int 3 group 128"),
         ({}, {"quantization": {"quant_algo": "NVFP4", "swap_weight_nibbles": True}}, "swap_weight_nibbles"),
         ({}, {"quant_algo": "NVFP4", "checkpoint_weight_scale_layout": "swizzled"}, "layout 'swizzled'"),
         ({}, ct_config(symmetric=False), "asymmetric"),

@@ -14,6 +14,7 @@ import oracle
 import pytest
 import torch
 import transformers
+from checkpoint_files import edit_tensors
 from inputs import E4M3, ROOT, assert_runs
 from layer_oracle import SCHEMES, stored_weight
 from safetensors.torch import load_file, save_file
@@ -52,11 +53,6 @@ def write_fp8(model, folder, scale_type=torch.float32, blocks=True):
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128] if blocks else None}
     edit_json(folder / "config.json", quantization_config=settings)
     return values
-
-
-def add_tensors(folder, tensors):
-    path = folder / "model.safetensors"
-    save_file({name: t.clone() for name, t in (load_file(path) | tensors).items() if t is not None}, path)
 
 
 def assert_weights(model, values):
@@ -202,7 +198,7 @@ def test_published_fp8_layouts_load_and_save(kind, load, device, tmp_path):
         "self_attn.k_proj.k_bias": (256,),
         "self_attn.v_proj.v_scale": (),
     }
-    add_tensors(tmp_path, {f"model.layers.0.{name}": torch.ones(shape) for name, shape in extra.items()})
+    edit_tensors(tmp_path, {f"model.layers.0.{name}": torch.ones(shape) for name, shape in extra.items()})
     edit_json(tmp_path / "generation_config.json", eos_token_id=[2, 9, 11])
     (tmp_path / "model.safetensors.index.json").write_text(
         json.dumps({"weight_map": {"lm_head.weight": "stale.safetensors"}})
@@ -235,13 +231,13 @@ def test_deepseeks_router_bias_stays_fp32(load, device, tmp_path):
     )
     source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     write_fp8(source, tmp_path)
-    add_tensors(tmp_path, {"model.layers.0.mlp.gate.e_score_correction_bias": (bias := 5 + torch.rand(12))})
+    edit_tensors(tmp_path, {"model.layers.0.mlp.gate.e_score_correction_bias": (bias := 5 + torch.rand(12))})
     mlp = load(tmp_path, device).model.layers[0].mlp
     assert torch.equal(mlp.gate.e_score_correction_bias.cpu(), bias)
     assert torch.equal(mlp.experts.gate_up_proj.cpu(), source.model.layers[0].mlp.experts.gate_up_proj)
 
     name = "model.layers.0.mlp.experts.3.up_proj.weight"
-    add_tensors(tmp_path, {name: torch.ones(16, 128).to(E4M3), f"{name}_scale_inv": torch.ones(1, 1)})
+    edit_tensors(tmp_path, {name: torch.ones(16, 128).to(E4M3), f"{name}_scale_inv": torch.ones(1, 1)})
     with pytest.raises(ValueError, match="lacks a quantised matrix for expert 0"):
         load(tmp_path, device)
 
@@ -277,7 +273,7 @@ def test_stored_folders_still_open(version, load, device):
 )
 def test_a_damaged_checkpoint_is_named(tensors, message, load, tmp_path):
     write_fp8(llama(), tmp_path)
-    add_tensors(tmp_path, {f"model.layers.0.mlp.up_proj.{name}": tensor for name, tensor in tensors.items()})
+    edit_tensors(tmp_path, {f"model.layers.0.mlp.up_proj.{name}": tensor for name, tensor in tensors.items()})
     with pytest.raises(ValueError, match=message):
         load(tmp_path, "cpu")
 

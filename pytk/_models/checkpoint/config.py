@@ -1,124 +1,79 @@
-"""Which of pytk's schemes a checkpoint's configuration allows. Each layer's tensors then say which it has."""
+"""Which layouts a checkpoint's configuration allows, and which of them a layer has."""
 
-import warnings
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from pytk._formats import format_named
+from pytk._formats import FORMATS, VARIANTS, Format
 from pytk._models.checkpoint.files import read_json, section
+from pytk._models.checkpoint.layouts.base import Layout, Matrix
+from pytk._models.checkpoint.methods import compressed_tensors, deepseek, gpt_oss, gptq, modelopt
+from pytk._models.checkpoint.methods.base import RECORD_VERSION, Config, Rule, unsupported
 
-# Of what pytk adds to a standard configuration.
-RECORD_VERSION = 1
-_MODELOPT = {"FP8": "fp8", "FP8_PER_CHANNEL_PER_TOKEN": "fp8", "NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4"}
-# By type, bits, strategy, and the size of a group or block.
-_COMPRESSED_TENSORS = {
-    "float 8 tensor": "fp8",
-    "float 8 channel": "fp8",
-    "float 8 block [128, 128]": "fp8-block",
-    "int 8 tensor": "int8",
-    "int 8 channel": "int8",
-    "float 4 tensor_group 16": "nvfp4",
+# It gives the path of one of the checkpoint's files, or None if there is none of that name.
+Finder = Callable[[str], Path | None]
+
+_METHODS = {
+    "fp8": deepseek.rules,
+    "compressed-tensors": compressed_tensors.rules,
+    "modelopt": modelopt.rules,
+    "gptq": gptq.gptq_rules,
+    "awq": gptq.awq_rules,
+    "auto-round": gptq.auto_round_rules,
+    "mxfp4": gpt_oss.rules,
 }
-# In pytk's own checkpoints, experts have these too.
-_OWN_KINDS, _OWN_FORMATS = {"float 4 group 16": "nvfp4"}, ("pack-quantized",)
-_FORMATS = (
-    None,
-    "float-quantized",
-    "int-quantized",
-    "naive-quantized",
-    "nvfp4-pack-quantized",
-    "mixed-precision",
-)
+# The files in which these libraries have their settings, beside config.json or in its place.
+_OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 
 @dataclass(frozen=True)
 class Description:
-    schemes: set[str]
-    # From pytk's own checkpoints: the schemes of layers that are stored as floats, and exact global scales.
-    float_layers: dict[str, str] = field(default_factory=dict)
+    rules: list[Rule]
+    # From pytk's own checkpoints: the formats of layers that are stored as floats, and exact global scales.
+    float_layers: dict[str, Format] = field(default_factory=dict)
     global_scales: dict[str, float] = field(default_factory=dict)
+    # The name that AutoGPTQ may have given the file of tensors.
+    weights_file: str | None = None
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        return list(dict.fromkeys(rule.layout for rule in self.rules))
+
+    def layout_of(self, matrix: Matrix, names: Collection[str]) -> Layout:
+        """The tensors decide where they can. `names` are the layer's, in the checkpoint and in the model."""
+        leaf, k = matrix.codes_leaf, matrix.shape[1]
+        key, dtype = matrix.key(leaf), matrix.like(leaf).dtype
+        if not self.layouts:
+            raise ValueError(f"{key} is quantised, but config.json has no quantization_config that says how")
+        if not (possible := [layout for layout in self.layouts if layout.takes(leaf, dtype)]):
+            schemes = ", ".join(sorted({layout.scheme for layout in self.layouts}))
+            raise ValueError(f"{key} is {dtype}, but the configuration describes {schemes}")
+        fitting = possible if len(possible) == 1 else [layout for layout in possible if layout.fits(matrix)]
+        if len({layout.for_columns(k) for layout in fitting}) == 1:
+            return fitting[0]
+        if targeted := self._targeted(fitting or possible, names):
+            return targeted
+        if fitting:
+            raise ValueError(
+                f"{key} fits more than one of the configuration's schemes and group sizes, and the "
+                "configuration does not say which it has"
+            )
+        return possible[0]  # whose reader then says what is wrong
+
+    def _targeted(self, layouts: list[Layout], names: Collection[str]) -> Layout | None:
+        """As in compressed-tensors, a name counts before a pattern, and a pattern before a class."""
+        by_target = {t: rule.layout for rule in self.rules if rule.layout in layouts for t in rule.targets}
+        patterns = sorted(target for target in by_target if target.startswith("re:"))
+        try:
+            matching = [p for p in patterns if any(re.match(p.removeprefix("re:"), name) for name in names)]
+        except re.error as error:
+            raise ValueError(f"the target {error.pattern!r} is no regular expression: {error}") from None
+        return next((by_target[t] for t in (*names, *matching, "Linear") if t in by_target), None)
 
 
-def _unsupported(what: str, supported: Any) -> ValueError:
-    return ValueError(f"the checkpoint uses {what}, which pytk does not support; it takes {supported}")
-
-
-def _fp8(config: dict[str, Any]) -> set[str]:
-    if config.get("fmt") not in (None, "e4m3"):
-        raise _unsupported(f"fmt {config['fmt']!r}", "e4m3")
-    if config.get("weight_block_size") not in (None, [128, 128]):
-        raise _unsupported(f"weight_block_size {config['weight_block_size']}", [128, 128])
-    return {"fp8-block" if config.get("weight_block_size") else "fp8"}
-
-
-def _check_modelopt_layout(settings: dict[str, Any]) -> None:
-    if settings.get("swap_weight_nibbles"):
-        raise _unsupported("swap_weight_nibbles", "codes with the even k in the low nibble")
-    if (layout := settings.get("checkpoint_weight_scale_layout")) not in (None, "linear"):
-        raise _unsupported(f"checkpoint_weight_scale_layout {layout!r}", "'linear'")
-
-
-def _modelopt(config: dict[str, Any]) -> set[str]:
-    layers = [config]
-    if config.get("quant_algo") == "MIXED_PRECISION":
-        listed = section(config.get("quantized_layers"), "quantized_layers")
-        layers = [section(layer, name) for name, layer in listed.items()]
-    schemes = set()
-    for settings in config, *layers:
-        _check_modelopt_layout(settings)
-    for layer in layers:
-        if (scheme := _MODELOPT.get(str(layer.get("quant_algo")))) is None:
-            raise _unsupported(f"quant_algo {layer.get('quant_algo')!r}", ", ".join(_MODELOPT))
-        if scheme == "nvfp4" and layer.get("group_size") not in (None, 16):
-            raise _unsupported(f"NVFP4 with group_size {layer['group_size']}", 16)
-        schemes.add(scheme)
-    return schemes
-
-
-def _group_scheme(name: str, group: dict[str, Any], is_own: bool) -> str:
-    weights = section(group["weights"], f"the weights of {name}")
-    strategy = weights.get("strategy")
-    size = {"block": "block_structure", "group": "group_size", "tensor_group": "group_size"}.get(
-        str(strategy)
-    )
-    kind = f"{weights.get('type')} {weights.get('num_bits')} {strategy}" + (
-        f" {weights.get(size)}" if size else ""
-    )
-    if is_own and kind in _OWN_KINDS:
-        return _OWN_KINDS[kind]
-    if kind not in _COMPRESSED_TENSORS:
-        raise _unsupported(f"'{kind}' weights in {name}", ", ".join(_COMPRESSED_TENSORS))
-    if not weights.get("symmetric", True):
-        raise _unsupported(f"asymmetric weights in {name}", "symmetric ones")
-    if _COMPRESSED_TENSORS[kind] != "nvfp4" and not (is_own or group.get("input_activations")):
-        warnings.warn(
-            f"{name} quantises only weights, but pytk's 8-bit layers quantise activations too", stacklevel=5
-        )
-    return _COMPRESSED_TENSORS[kind]
-
-
-def _compressed_tensors(config: dict[str, Any]) -> set[str]:
-    if config.get("transform_config"):
-        raise _unsupported("a transform_config", "weights with no rotation")
-    if (sparse := section(config.get("sparsity_config"), "sparsity_config").get("format")) not in (
-        None,
-        "dense",
-    ):
-        raise _unsupported(f"the sparse format {sparse!r}", "dense weights")
-    listed = section(config.get("config_groups"), "config_groups")
-    groups = {name: section(group, name) for name, group in listed.items()}
-    schemes = set()
-    for name, group in groups.items():
-        if group.get("weights"):
-            schemes.add(_group_scheme(name, group, "pytk" in config))
-    for part in (config, *groups.values()):
-        if part.get("format") not in _FORMATS + _OWN_FORMATS * ("pytk" in config):
-            raise _unsupported(f"the format {part['format']!r}", ", ".join(filter(None, _FORMATS)))
-    return schemes
-
-
-def _record(config: dict[str, Any]) -> tuple[dict[str, str], dict[str, float]]:
+def _record(config: Config) -> tuple[dict[str, Format], dict[str, float]]:
     record = section(config.get("pytk"), "the pytk record")
     if record and record.get("version") != RECORD_VERSION:
         raise ValueError(
@@ -128,29 +83,55 @@ def _record(config: dict[str, Any]) -> tuple[dict[str, str], dict[str, float]]:
     float_layers, global_scales = (section(record.get(key), key) for key in ("float_layers", "global_scales"))
     if not all(isinstance(value, float) for value in global_scales.values()):
         raise ValueError("global_scales in the checkpoint's pytk record must all be numbers")
-    return {name: format_named(scheme).scheme for name, scheme in float_layers.items()}, global_scales
+    for name, key in float_layers.items():
+        if str(key) not in VARIANTS:
+            raise ValueError(f"{name}'s scheme must be one of {', '.join(FORMATS)}; got {key!r}")
+    return {name: VARIANTS[key] for name, key in float_layers.items()}, global_scales
 
 
-def describe(config_file: Path | None, modelopt_file: Path | None) -> Description | None:
-    """Reads config.json and hf_quant_config.json. It gives None if they describe no quantisation."""
-    model = read_json(config_file)
+def _with_own_file(config: Config, find: Finder) -> Config:
+    """config.json counts first, but older writers left settings out of it, or all of them."""
+    for method, file in _OWN_FILES.items():
+        if config.get("quant_method") in (None, method) and "pytk" not in config:
+            own = read_json(find(file))
+            # Other tools have files of the same names, which say nothing of bits.
+            if own.keys().isdisjoint(("bits", "w_bit")):
+                continue
+            if (named := own.get("quant_method") or method) == config.get("quant_method", named):
+                return own | {"quant_method": named} | config
+    return config
+
+
+def _weights_file(config: Config) -> str | None:
+    if config.get("quant_method") != "gptq":
+        return None
+    usual = f"gptq_model-{config.get('bits')}bit-{config.get('group_size')}g"
+    return f"{Path(str(config.get('model_file_base_name') or usual)).name}.safetensors"
+
+
+def describe(find: Finder) -> Description | None:
+    """Reads config.json and the quantisers' own files. It gives None if they describe no quantisation."""
+    model = read_json(find("config.json"))
     config = section(
         model.get("quantization_config")
         or section(model.get("text_config"), "text_config").get("quantization_config")
         or model.get("compression_config"),
         "quantization_config",
     )
-    exported = read_json(modelopt_file)
-    modelopt = section(exported.get("quantization"), "quantization")
-    method = config.get("quant_method") or ("modelopt" if modelopt or "quant_algo" in config else None)
+    exported = read_json(find("hf_quant_config.json"))
+    settings = section(exported.get("quantization"), "quantization")
+    method = config.get("quant_method") or ("modelopt" if settings or "quant_algo" in config else None)
+    if method == "modelopt":
+        for part in config, exported:
+            modelopt.check_order(part)
+        config = config | settings
+    else:
+        config = _with_own_file(config, find)
+        method = config.get("quant_method")
     if method is None:
         return None
-    readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}
-    if str(method) not in readers:
-        raise _unsupported(f"quant_method {method!r}", ", ".join(readers))
-    if method == "modelopt":
-        for settings in config, exported:
-            _check_modelopt_layout(settings)
-    return Description(
-        readers[method](config | modelopt if method == "modelopt" else config), *_record(config)
-    )
+    # auto-round's early releases put "intel/" first.
+    if (rules := _METHODS.get(str(method).lower().removeprefix("intel/"))) is None:
+        raise unsupported(f"quant_method {method!r}", ", ".join(_METHODS))
+    record = _record(config)
+    return Description(rules(config), *record, _weights_file(config))

@@ -101,6 +101,11 @@ class Tensors:
         self._sources = {names.get(name, name): source for name, source in self._sources.items()}
         self.unused = {names.get(name, name) for name in self.unused}
 
+    def stored_name(self, name: str) -> str:
+        """Before any renaming."""
+        source = self._sources.get(name)
+        return source[1] if isinstance(source, tuple) else name
+
     def offer(self, name: str, tensor: torch.Tensor) -> None:
         self._sources[name] = tensor
 

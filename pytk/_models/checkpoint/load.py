@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from pytk._formats import format_named
 from pytk._models.checkpoint.buffers import unsaved_buffers
 from pytk._models.checkpoint.config import describe
 from pytk._models.checkpoint.experts import Stack, StackReader
@@ -114,9 +115,9 @@ class _Loader:
 
 
 def _prepare(
-    model: Any, path: Path, device: torch.device | None, stack: ExitStack
+    model: Any, path: Path, scheme: str | None, device: torch.device | None, stack: ExitStack
 ) -> tuple[_Loader, list[Change]]:
-    description = describe(path / "config.json", path / "hf_quant_config.json")
+    description = describe(path.joinpath)
     tensors = Tensors(shard_paths(path), stack)
     renamed: Callable[[str], str] = str
     is_fp32: Callable[[str], object] = lambda name: False  # noqa: E731
@@ -131,41 +132,51 @@ def _prepare(
         renamed, is_fp32 = renamer.layer, kept_in_fp32(model)
         if generation := stored_generation_config(model, path):
             changes.append(partial(setattr, model, "generation_config", generation))
-    reader = LayerReader(model, tensors, description, renamed)
+    reader = LayerReader(model, tensors, description, renamed, scheme)
     if not (description or reader.layers or stacks):
         raise ValueError(
-            f"{path} has no quantization_config in config.json, and no hf_quant_config.json. "
+            f"{path} has no quantization_config in config.json, and no quantiser's own file of settings. "
             "Load an unquantised model with pytk.from_pretrained and a scheme, "
             "or as usual and call quantize_model"
         )
     reader.check_floats(stacks)
-    return _Loader(reader, stacks, device, is_fp32), changes
+    loader = _Loader(reader, stacks, device, is_fp32)
+    reader.check_scheme(
+        path, [*map(reader.format_of, reader.layers), *(s.format for s in loader.stacks.values())]
+    )
+    return loader, changes
 
 
 def load_checkpoint(
     model: Model,
     folder: str | os.PathLike[str],
     *,
+    scheme: str | None = None,
     device: torch.device | str | None = None,
     progress: bool = True,
 ) -> Model:
     """Loads a quantised safetensors checkpoint into `model`, in place, and returns the model.
 
-    It reads FP8 block (DeepSeek, Qwen), compressed-tensors, ModelOpt and pytk's own checkpoints. Their
-    quantised layers become `pytk.nn.Linear`. After any error the model is as it was. For a transformers
-    model, `from_pretrained` is simpler.
+    It reads FP8 block (DeepSeek, Qwen), compressed-tensors, ModelOpt, GPTQ, AWQ, gpt-oss and pytk's own
+    checkpoints. Their quantised layers become `pytk.nn.Linear`. After any error the model is as it was. For
+    a transformers model, `from_pretrained` is simpler.
 
     Args:
         model: the unquantised architecture. It may be on the meta device.
+        scheme: chooses the activations of INT4 or MXFP4 weights, as "int4-fp8" does for a GPTQ checkpoint.
         device: where to put the tensors. By default each stays where it is, and meta tensors go to the CPU.
         progress: show a bar on standard error.
     """
     check_model(model)
+    if scheme is not None:
+        format_named(scheme)
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder")
     with ExitStack() as stack, lasting():
-        loader, changes = _prepare(model, path, None if device is None else torch.device(device), stack)
+        loader, changes = _prepare(
+            model, path, scheme, None if device is None else torch.device(device), stack
+        )
         changes += loader.buffer_changes()
         total = len(loader.plain) + len(loader.reader.layers) + len(loader.stacks)
         changes += tqdm(loader.changes(), "loading", total, unit="tensor", disable=not progress)

@@ -52,15 +52,17 @@ def from_pretrained(
     *,
     model_class: Any = None,
     skip: str | Iterable[str] = (),
+    group_size: int | None = None,
     **transformers_options: Any,
 ) -> Any:
     """Loads a transformers model, from the hub or a folder, with pytk's layers.
 
     Args:
         scheme: quantises a float checkpoint as it loads, one layer at a time. A quantised checkpoint runs as
-            it is stored, and needs none.
+            it is stored, and needs none; "int4-fp8" or "mxfp4-fp8" gives such weights FP8 activations.
         model_class: such as `AutoModelForCausalLM`. By default, the class that the checkpoint names.
         skip: modules to leave in floats, as in `quantize_model`.
+        group_size: for quantising to INT4, as in `quantize_weight`.
         transformers_options: those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
     """
     try:
@@ -73,4 +75,6 @@ def from_pretrained(
         )
     from pytk._models.hf.loading import load
 
-    return load(os.path.expanduser(name_or_folder), scheme, model_class, skip, transformers_options)
+    return load(
+        os.path.expanduser(name_or_folder), scheme, group_size, model_class, skip, transformers_options
+    )

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import transformers
 from transformers.utils import cached_file
 
 from pytk._formats import format_named
-from pytk._models.checkpoint.config import Description, describe
+from pytk._models.checkpoint.config import describe
 from pytk._models.checkpoint.files import read_json
 from pytk._models.hf.quantizer import Job, LoadingConfig
 from pytk._models.hf.saving import forget_quantization
@@ -62,28 +63,39 @@ def _config(name: str, model_class: Any, hub: dict[str, Any], options: dict[str,
 
 
 def load(
-    name: str, scheme: str | None, model_class: Any, skip: str | Iterable[str], options: dict[str, Any]
+    name: str,
+    scheme: str | None,
+    group_size: int | None,
+    model_class: Any,
+    skip: str | Iterable[str],
+    options: dict[str, Any],
 ) -> Any:
     if scheme is not None:
-        format_named(scheme)
+        # The layers' widths are not known yet, and any group may be a whole row of one.
+        format_named(scheme, group_size, 1)
     if "quantization_config" in options:
         raise TypeError("pytk.from_pretrained takes no quantization_config; pass a scheme")
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise FileNotFoundError(f"{name} is not a folder")
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    config_file = _file(name, "config.json", hub)
-    if config_file is None and (adapter := _file(name, "adapter_config.json", hub)):
+    find = cache(partial(_file, name, hub=hub))
+    if find("config.json") is None and (adapter := find("adapter_config.json")):
         base = str(read_json(adapter).get("base_model_name_or_path"))
         hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
-        model = load(base, scheme, model_class, skip, options | hub)
+        model = load(base, scheme, group_size, model_class, skip, options | hub)
         model.load_adapter(name, adapter_kwargs=hub)
         return model
-    description: Description | None = describe(config_file, _file(name, "hf_quant_config.json", hub))
+    description = describe(find)
     config = _config(name, model_class, hub, options)
     # transformers would otherwise hand the checkpoint to its own quantiser for that method.
     forget_quantization(config)
+    named = description and description.weights_file
+    if named and not any(map(find, ("model.safetensors.index.json", "model.safetensors"))) and find(named):
+        config.transformers_weights = named
     with ExitStack() as files:
-        job = Job(name, scheme, [skip] if isinstance(skip, str) else list(skip), description, files)
+        job = Job(
+            name, scheme, group_size, [skip] if isinstance(skip, str) else list(skip), description, files
+        )
         return (model_class or _class_for(config)).from_pretrained(
             name, config=config, quantization_config=LoadingConfig(job), **hub, **options
         )

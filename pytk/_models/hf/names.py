@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 from pytk._models.checkpoint.config import Description
 from pytk._models.checkpoint.experts import Stack
 from pytk._models.checkpoint.files import Tensors
-from pytk._models.checkpoint.layers import COMPANIONS
+from pytk._models.checkpoint.layouts.base import COMPANIONS
 from pytk._models.hf.stacks import find_stacks
 
 

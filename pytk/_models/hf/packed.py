@@ -38,16 +38,17 @@ def _read_by_initializers(model: Any, names: list[str]) -> list[str]:
     return [name for name, layer in layers.items() if layer not in removed]
 
 
-def must_stay_float(model: Any, names: list[str]) -> set[str]:
+def must_stay_float(model: Any, schemes: dict[str, str]) -> set[str]:
     """Those of these layers that transformers could not load if they were packed. It warns of any."""
-    unpacked = _read_by_initializers(model, names) if names else []
+    unpacked = _read_by_initializers(model, list(schemes)) if schemes else []
     if unpacked:
         warnings.warn(
             f"transformers reads the weight of {listed(unpacked)} as it loads {type(model).__name__}, and a "
             "packed layer has none. They are saved as floats, which pytk quantises again",
             stacklevel=4,
         )
-    if len(unpacked) < len(names) and model.dtype != torch.bfloat16:
+    has_e2m1 = any("fp4" in schemes[name] for name in schemes.keys() - unpacked)
+    if has_e2m1 and model.dtype != torch.bfloat16:
         warnings.warn(
             f"the model is {model.dtype}, and compressed-tensors unpacks 4-bit weights to bfloat16. To load "
             "this checkpoint without pytk, give transformers dtype=torch.bfloat16",

@@ -5,6 +5,7 @@ becomes a quantised layer as that arrives. transformers is told that the checkpo
 then loads one tensor at a time, and casts each to the type of its place in the model.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,16 +18,17 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from pytk._formats import FORMATS
+from pytk._formats import FORMATS, Format
 from pytk._models.checkpoint.config import Description
 from pytk._models.checkpoint.experts import StackReader
 from pytk._models.checkpoint.files import Tensors
-from pytk._models.checkpoint.layers import COMPANIONS, NOT_NEEDED, LayerReader
-from pytk._models.convert import adapt_owners, install, is_transposed
+from pytk._models.checkpoint.layers import NOT_NEEDED, LayerReader
+from pytk._models.checkpoint.layouts.base import COMPANIONS
+from pytk._models.convert import adapt_owners, install
 from pytk._models.hf.names import Renamer
 from pytk._models.hf.saving import Saver, forget_quantization
 from pytk._models.hf.stacks import Diversion
-from pytk._models.selection import Selection, weights_of
+from pytk._models.selection import Selection, format_for, is_transposed, weights_of
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import Store
 from pytk.nn._accelerate import offloaded_weights
@@ -42,6 +44,7 @@ _METHOD = "pytk"
 class Job:
     name: str
     scheme: str | None
+    group_size: int | None
     skip: list[str]
     description: Description | None
     files: ExitStack
@@ -78,7 +81,7 @@ class _Layer:
 
     name: str
     module: Any
-    scheme: str
+    format: Format
     like: torch.Tensor  # the float weight, on the meta device
     # The tensor that transformers brings, where that holds codes. Its device says where the weight goes.
     like_codes: torch.Tensor | None = None
@@ -121,26 +124,30 @@ class Loader(Saver):
         tensors, renamer = Tensors(self.paths, self.job.files), Renamer(self.model, weight_conversions)
         stacks = renamer.stacks(tensors, self.job.description)
         renamer.rename(tensors, stacks)
-        self.reader = LayerReader(self.model, tensors, self.job.description, renamer.layer)
+        self.reader = LayerReader(self.model, tensors, self.job.description, renamer.layer, self.job.scheme)
         self.reader.check_floats(stacks)
         self.stacks = [StackReader(stack, self.reader) for stack in stacks.values()]
         for layer in self._layers():
             self._wait_for(layer)
         self.ignored = self.model._keys_to_ignore_on_load_unexpected
         if self.reader.layers or stacks:
-            patterns = [rf"\.({COMPANIONS.pattern}|pytk_\w+)$", f"^({NOT_NEEDED.pattern})$"]
+            patterns = [rf"\.({COMPANIONS.pattern}|scales|pytk_\w+)$", f"^({NOT_NEEDED.pattern})$"]
+            patterns += [f"^{re.escape(key)}$" for key in self.reader.zero_biases]
             self.model._keys_to_ignore_on_load_unexpected = {*(self.ignored or ()), *patterns}
         # transformers brings one tensor of each stack, and pytk reads the rest itself.
         table = {key: "a.pytk_stack" for stack in stacks.values() for key in stack.keys}
         table |= {reader.first_key: reader.stack.name for reader in self.stacks}
-        self.renamings = [Diversion(table), WeightRenaming(r"\.weight_packed$", ".weight")]
+        self.renamings = [
+            Diversion(table),
+            *(WeightRenaming(rf"\.{leaf}$", ".weight") for leaf in ("weight_packed", "qweight")),
+        ]
         return [*self.renamings, *weight_conversions]
 
     def _layers(self) -> list[_Layer]:
         job, reader = self.job, self.reader
         layers = [
             _Layer(
-                name, module, reader.scheme_of(name), module.weight,
+                name, module, reader.format_of(name), module.weight,
                 reader.like_codes(name) if reader.has_codes(name) else None, partial(reader.read, name),
             )
             for name, module in reader.layers.items()
@@ -153,25 +160,28 @@ class Loader(Saver):
                 )
             stack, codes = one.stack, reader.tensors.like(one.first_key) if one.has_codes else None
             layers.append(
-                _Layer(stack.module_name, stack.module, one.scheme, stack.like, codes, one.read, stack.leaf)
+                _Layer(stack.module_name, stack.module, one.format, stack.like, codes, one.read, stack.leaf)
             )
-        if schemes := {layer.scheme for layer in layers}:
-            if job.skip or job.scheme not in (None, *schemes):
+        if formats := {layer.format for layer in layers}:
+            reader.check_scheme(job.name, formats)
+            sizes = {format.scale_block[1] or -1 for format in formats}
+            if job.skip or job.group_size not in (None, *sizes):
                 raise ValueError(
-                    f"{job.name} is already quantised, as {' and '.join(sorted(schemes))}, "
-                    "and runs as it is stored; leave out scheme and skip"
+                    f"{job.name} is already quantised, as {' and '.join(sorted(f.key for f in formats))}, "
+                    "and runs as it is stored; leave out skip and group_size"
                 )
             return layers
         if job.scheme is None:
             raise ValueError(f"{job.name} has no quantised layer; pass a scheme, one of {', '.join(FORMATS)}")
         tied = self.model.all_tied_weights_keys
-        self.selection = Selection(self.model, job.scheme, job.skip, {*tied, *tied.values()})
+        self.selection = Selection(self.model, job.scheme, job.skip, {*tied, *tied.values()}, job.group_size)
         for name, module in self.selection.layers.items():
             if is_experts(module) and self.distribution is not None:
                 self.selection.reasons[module] = "sharded by transformers"
                 continue
             layers += [
-                _Layer(name, module, job.scheme, w, leaf=leaf) for leaf, w in weights_of(module).items()
+                _Layer(name, module, format_for(module, w, job.scheme, job.group_size), w, leaf=leaf)
+                for leaf, w in weights_of(module).items()
             ]
         return layers
 
@@ -208,7 +218,7 @@ class Loader(Saver):
             raise ValueError(
                 f"{layer.key} has shape {list(given.shape)}; the model needs {list(layer.like.shape)}"
             )
-        return Store.of_values(FORMATS[layer.scheme], given, is_transposed(layer.module), layer.key)
+        return Store.of_values(layer.format, given, is_transposed(layer.module), layer.key)
 
     def _arrive_sharded(self, layer: _Layer, given: Any) -> None:
         """The whole weight is quantised or read first, so the shards have the scales that one GPU would."""
@@ -244,7 +254,8 @@ class Loader(Saver):
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if (layer := self.waiting.get(param_name)) is None:
             return param.element_size()
-        parts = FORMATS[layer.scheme].empty(layer.like.shape, "meta").present()
+        like = layer.like.mT if is_transposed(layer.module) else layer.like
+        parts = layer.format.empty(like.shape, "meta").present()
         return sum(part.nbytes for part in parts.values()) / max(param.numel(), 1)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
@@ -276,7 +287,7 @@ class Loader(Saver):
             vars(module)["_parameters"] = dict(module._parameters)
         if not getattr(module, layer.leaf).is_meta:
             return
-        store = Store.of_values(FORMATS[layer.scheme], layer.like, is_transposed(module), layer.name)
+        store = Store.of_values(layer.format, layer.like, is_transposed(module), layer.name)
         install(module, layer.leaf, store, layer.like.dtype, layer.name)
         if (source := offloaded_weights(module)) is None:
             return

@@ -11,9 +11,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer
 
-from pytk._models.checkpoint import expert_writer
-from pytk._models.checkpoint.expert_writer import SavedStack
-from pytk._models.checkpoint.writer import BlockWriter, Entries, Writer, is_packed
+from pytk._models.checkpoint.layouts.base import Entries
+from pytk._models.checkpoint.methods.base import SavedStack, Writer
+from pytk._models.checkpoint.writer import writer_for
 from pytk._models.hf import _new_saver
 from pytk._models.hf.packed import must_stay_float
 from pytk._models.hf.stacks import layer_names
@@ -104,11 +104,11 @@ def _stacks(model: Any) -> dict[str, list[SavedStack]]:
 
 def _add_experts(state: Entries, writer: Writer, stacks: list[SavedStack]) -> bool:
     """Replaces one module's entries in `state`, and says whether it is stored as codes."""
-    has_codes = expert_writer.takes_codes(writer, stacks)
     for stack in stacks:
         for entry in (*_state.KEYS.values(), _state.HEADER):
             state.pop(_state.stack_key(stack.name, entry), None)
-        state |= (expert_writer.as_codes if has_codes else expert_writer.as_floats)(writer, stack)
+    entries, has_codes = writer.add_experts(stacks)
+    state |= entries
     return has_codes
 
 
@@ -145,17 +145,17 @@ class Saver(HfQuantizer):
             return None, {}  # transformers saves only the adapters
         modules = dict(model.named_modules(remove_duplicate=False))
         names, state, experts = Counter(modules.values()), model.state_dict(), _stacks(model)
-        writer: Writer = BlockWriter()
-        if not any(expert_writer.takes_codes(writer, stacks) for stacks in experts.values()):
-            writer = Writer()
+        layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+        formats = [layer._weight_format for layer in layers.values()]
+        writer = writer_for(formats, experts.values(), model.config.model_type == "gpt_oss")
         converters = [
             entry.reverse_transform() for entry in _conversions(model) if isinstance(entry, WeightConverter)
         ]
-        packed = [name for name, m in modules.items() if isinstance(m, Linear) and is_packed(m.scheme)]
+        packed = {name: layer.scheme for name, layer in layers.items() if writer.drops_weight(layer.scheme)}
         unpacked = must_stay_float(model, packed)
         written: dict[Any, dict[str, torch.Tensor]] = {}
-        for name, layer in modules.items():
-            if isinstance(layer, Linear) and "weight" in layer._parameters:
+        for name, layer in layers.items():
+            if "weight" in layer._parameters:
                 for key in (*_state.KEYS.values(), _state.HEADER):
                     state.pop(f"{name}.{key}", None)
                 # transformers can neither reshape codes nor tie them.
@@ -172,7 +172,7 @@ class Saver(HfQuantizer):
         if written or experts:
             linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear)]
             floats = [name for name, module in modules.items() if is_experts(module) and name not in coded]
-            config.quantization_config = writer.config(linear + _routers(modules), floats)
+            config.quantization_config = writer.finish(linear + _routers(modules), floats)
             # Reading such a checkpoint, transformers takes experts that are stored one by one to be quantised
             # too, and would not find those that are floats. Stored whole, they load as they are.
             # Keys keep the model's own names too: under another, transformers leaves a scale in fp32, and the

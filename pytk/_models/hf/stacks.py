@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-from pytk._models.checkpoint.experts import STACK_SCALES, Stack
+from pytk._models.checkpoint.experts import STACK_ENDINGS, Stack
 from pytk._models.checkpoint.files import Tensors
-from pytk._models.checkpoint.layers import COMPANIONS, EXACT
+from pytk._models.checkpoint.layouts.base import COMPANIONS, EXACT
 from pytk.nn._experts import is_experts, weight_names
 
 
@@ -22,6 +22,31 @@ def joins_experts(entry: Any) -> bool:
     wanted = [("MergeModulelist", 0), ("Concatenate", 1)][: len(entry.source_patterns)]
     return steps == wanted and all(
         re.search(r"experts\.\*\.[\w.]+\.weight$", p) for p in entry.source_patterns
+    )
+
+
+def _place_of(
+    layer: str, stacks: dict[str, Stack], renamed: Callable[[str], tuple[str, str | None]],
+    joiners: dict[str, Any],
+) -> tuple[Stack, int, int] | None:  # fmt: skip
+    """For one expert's layer: its stack, its place among that expert's matrices there, and their number."""
+    target, pattern = renamed(f"{layer}.weight")
+    if target in stacks and pattern in joiners:
+        patterns = joiners[pattern].source_patterns
+        return stacks[target], patterns.index(pattern), len(patterns)
+    if not (found := re.fullmatch(r"(.*?\bexperts)\.(.+)", layer)):
+        return None
+    if (down := stacks.get(renamed(f"{found[1]}.down_proj")[0])) is None:
+        return None
+    # Quantisers make layers of any architecture's experts, even where its float checkpoints have none.
+    module, name = down.module, re.sub(r"^\d+\.", "*.", found[2])
+    first = ["*.gate_proj", "*.up_proj"] if module.has_gate else ["*.up_proj"]
+    is_plain = module.is_concatenated and not (module.has_bias or module.is_transposed)
+    for leaf, names in zip(weight_names(module), (first, ["*.down_proj"]), strict=True):
+        if is_plain and name in names:
+            return stacks[f"{down.module_name}.{leaf}"], names.index(name), len(names)
+    raise ValueError(
+        f"{layer} is quantised, and pytk does not know which part of {type(module).__name__}'s weights it is"
     )
 
 
@@ -44,19 +69,17 @@ def find_stacks(
     for owner, _, leaf in (key.rpartition(".") for key in tensors if stacks):
         leaves[owner].append(leaf)
     for owner, own in leaves.items():
-        if any(map(COMPANIONS.fullmatch, own)):
-            target, pattern = renamed(f"{owner}.weight")
-            if target in stacks and pattern in joiners:
-                stack, patterns = stacks[target], joiners[pattern].source_patterns
-                expert = int(re.findall(r"experts\.(\d+)\.", owner)[-1])
-                stack.layers.setdefault(expert, {})[patterns.index(pattern)] = owner
-                stack.pieces = len(patterns)
-                stack.keys += [f"{owner}.{leaf}" for leaf in own]
-        for leaf in {"gate_up_proj", "up_proj", "down_proj"}.intersection(own):
+        if any(map(COMPANIONS.fullmatch, own)) and (place := _place_of(owner, stacks, renamed, joiners)):
+            stack, piece, pieces = place
+            stack.pieces = pieces
+            stack.layers.setdefault(int(re.findall(r"experts\.(\d+)\.", owner)[-1]), {})[piece] = owner
+            stack.keys += [f"{owner}.{leaf}" for leaf in own]
+        for leaf in "gate_up_proj", "up_proj", "down_proj":
+            has_codes = any(leaf + end in own for end in STACK_ENDINGS)
+            if not (has_codes or leaf in own):
+                continue
             target = renamed(key := f"{owner}.{leaf}")[0]
-            if target in stacks and (
-                target in float_layers or any(leaf + end in own for end in STACK_SCALES)
-            ):
+            if target in stacks and (has_codes or target in float_layers):
                 beside = re.compile(rf"({EXACT})?{leaf}(?!_bias$)(_\w+)?")
                 stacks[target].key = key
                 stacks[target].keys += [f"{owner}.{name}" for name in own if beside.fullmatch(name)]
