@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 import pytk._C as _C
-from pytk._formats import Parts
+from pytk._formats import VARIANTS, Parts
 from pytk._linear.product import Product
 from pytk._moe.activations import check_activation, is_gated
 from pytk._moe.call import HALF_TYPES, check_plain_weight
@@ -46,7 +46,7 @@ def _data_and_scale(x: Any, w: Any) -> tuple[torch.Tensor, Any]:
         return x, None
     if len(x) != 2:
         raise TypeError(f"x must be a float tensor or pytk.quantize's (data, scale); got {len(x)} items")
-    if not isinstance(w, QuantizedTensor) or (wanted := w._store.format.activation_types) == ():
+    if not isinstance(w, QuantizedTensor) or (wanted := VARIANTS[w._format_key].activation_types) == ():
         kind = w.scheme if isinstance(w, QuantizedTensor) else "plain"
         raise TypeError(f"x is (data, scale), but a {kind} w takes its x in floats")
     data, scale = x
@@ -70,7 +70,7 @@ def _product(x: Any, w: Any, bias: Any) -> Product:
         raise ValueError(f"w has K = {k}, so x must be [..., {k}]; got shape {list(data.shape)}")
     check_beside("bias", bias, WIDE_TYPES, (n,), data)
     if isinstance(w, QuantizedTensor):
-        return Product(data, scale, bias, w._store.format.key, n, w._matrix_parts("w"))
+        return Product(data, scale, bias, w._format_key, n, w._matrix_parts("w"))
     nothing: Any = None
     return Product(data, scale, bias, None, n, Parts(w, nothing))
 

@@ -77,7 +77,7 @@ def _experts(name: str, weight: Any, bias: Any, x: torch.Tensor) -> Experts:
     _, n, k = weight.shape
     if is_quantized:
         data, scale, global_scale = weight._matrix_parts(name)[:3]
-        return Experts(data, scale, global_scale, bias, weight._store.format.key, n, k)
+        return Experts(data, scale, global_scale, bias, weight._format_key, n, k)
     return Experts(weight, None, None, bias, None, n, k)
 
 

@@ -125,7 +125,8 @@ def grouped_gemm(
         x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
     run = dispatch_gemm if is_dynamo_compiling() else _C._gemm
     if w_scale is None and isinstance(w, CodedTensor):
-        operands = {"x": x, "x_scale": x_scale} | w._grouped_keywords(x, x_scale)
+        # Through the class, since torch.compile takes a tensor's method for an op, which returns no dict.
+        operands = {"x": x, "x_scale": x_scale} | type(w)._grouped_keywords(w, x, x_scale)
         if out is None and out_dtype is None and isinstance(x, torch.Tensor) and x.element_size() > 1:
             out_dtype = x.dtype
         return run(

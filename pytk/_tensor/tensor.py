@@ -110,6 +110,11 @@ class QuantizedTensor(CodedTensor):
     def scheme(self) -> str:
         return self._store.format.scheme
 
+    @property
+    def _format_key(self) -> str:
+        """Of a view that compiled code makes, torch.compile can read a string but not the store."""
+        return self._store.format.key
+
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The values as a plain tensor, in `dtype` or else in this tensor's type."""
         check_type("dtype", self.dtype if dtype is None else dtype, FLOAT_TYPES)
@@ -162,11 +167,13 @@ class QuantizedTensor(CodedTensor):
     def _grouped_keywords(self, x: torch.Tensor, x_scale: Any) -> dict[str, Any]:
         if self.dim() != 3:
             raise ValueError(f"w must be [G, N, K]; got shape {list(self.shape)}")
-        format, (_, n, k) = self._store.format, self.shape
+        format, (_, n, k) = VARIANTS[self._format_key], self.shape
         keywords = format.weight_keywords(self._matrix_parts("w"), n, k)
-        # The binding refuses the first two, and checks a packed x against NVFP4 itself.
-        if not isinstance(x, torch.Tensor) or x.dim() != 2 or x.dtype in CODE_TYPES:
+        # The binding refuses the first, and checks a packed x against NVFP4 itself.
+        if not isinstance(x, torch.Tensor) or x.dtype in CODE_TYPES:
             return keywords
+        if x.dim() != 2:
+            raise ValueError(f"x must be [rows, K]; got shape {list(x.shape)}")
         if x.shape[1] != k:
             raise ValueError(f"x has K = {x.shape[1]} (shape {list(x.shape)}) but w has K = {k}")
         if x.element_size() == 1:
