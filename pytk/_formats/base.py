@@ -78,6 +78,8 @@ class Format(ABC):
     activation_types: tuple[torch.dtype, ...] = ()
     # The widest type that `dequantize` takes.
     widest_type = torch.float32
+    # Whether some call takes its stored codes and scales as separate arguments.
+    lends_codes = True
 
     @property
     def cuts(self) -> tuple[int, int]:

@@ -21,10 +21,11 @@ _READ_VALUES = 2**22
 class InPieces(Format):
     codes_in_a_byte = padded_to = 2
     stored_rows, widest_type = (PIECE_ROWS, PIECE_ROWS), torch.float64
+    lends_codes = False
 
     def __init__(self, name: str, layout: PieceLayout, fp8: bool) -> None:
         self.scheme = self.key = name + "-fp8" * fp8
-        self.layout, self.stored_columns = layout, layout.columns
+        self.layout, self._w_format, self.stored_columns = layout, layout.name, layout.columns
         if fp8:
             self.activations, self.activation_types = "row", (torch.float8_e4m3fn,)
 
@@ -60,7 +61,7 @@ class InPieces(Format):
 
     def weight_keywords(self, parts: Parts, n: int, k: int) -> Call:
         shape = n, round_up(k, _K_STEP)
-        return {"w": parts.data, "w_scale": parts.scale, "w_format": self.layout.name, "w_shape": shape}
+        return {"w": parts.data, "w_scale": parts.scale, "w_format": self._w_format, "w_shape": shape}
 
     def input_keywords(self, x: torch.Tensor) -> Call:
         if self.activations is None:

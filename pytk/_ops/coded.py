@@ -25,7 +25,7 @@ def as_codes(name: str, operand: Any, scale: object) -> Any:
     if scale is None:
         raise TypeError(
             f"{name} is a pytk.QuantizedTensor, whose codes mean nothing without their scale. "
-            f"Pass the layer's weight_scale too, or use {name}.dequantize() for the values or "
-            f"{name}.parts() for the codes"
+            f"Call pytk.linear, pass an 8-bit or NVFP4 layer's weight_scale too, or use {name}.dequantize() "
+            f"for the values or {name}.parts() for the codes"
         )
     return torch.ops.pytk.codes(operand.detach())

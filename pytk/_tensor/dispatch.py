@@ -54,6 +54,11 @@ def _values(weight: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.
 
 def _codes(weight: QuantizedTensor) -> torch.Tensor:
     store = weight._store
+    if not store.format.lends_codes:
+        raise TypeError(
+            f"{store.name} is {weight.scheme}, whose codes no call takes beside a scale; pass it alone to "
+            "pytk.linear or pytk.grouped_gemm, or use its parts() for the codes"
+        )
     codes = store.parts.data.mT.contiguous() if store.transposed else store.parts.data
     if weight._is_whole() and not store.transposed:
         return codes

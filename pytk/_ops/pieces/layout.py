@@ -41,7 +41,8 @@ class PieceLayout(ABC):
     def plain_product(self, call: Call, checked: _C._CheckedGemm) -> None:
         if not checked.on_hopper:
             warn_if_accelerator(call["x"].device)
-        w = self.values(call["w"], call["w_scale"], *call["w_shape"], torch.float32)
+        n, k = call["w_shape"]
+        w = self.values(call["w"], call["w_scale"], n, k, torch.float32)
         plain_gemm(call | {"w": w, "w_scale": call.get("global_scale")}, checked)
 
 
