@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pytk
 
-SCHEMES = ["fp8", "fp8-block", "int8", "nvfp4"]
+SCHEMES = ["fp8", "fp8-block", "int8", "nvfp4", "int4", "mxfp4", "int4-fp8", "mxfp4-fp8"]
 WINDOW = 512
 
 

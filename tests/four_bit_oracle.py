@@ -1,6 +1,6 @@
 """INT4 and MXFP4 in float64 NumPy, from the plain layout. It shares no code with pytk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import oracle
@@ -49,6 +49,10 @@ class Plain:
         group = columns // _width(self.group_size, len(columns)) if self.g_idx is None else self.g_idx
         zero_point = 8 if self.zero_point is None else self.zero_point[..., group]
         return (self.codes - zero_point) * self.scale[..., group]
+
+    def rounded_values(self, dtype):
+        """What the wgmma kernels multiply an "int4" weight as, for an x of this type."""
+        return oracle.rounded(replace(self, scale=oracle.rounded(self.scale, dtype)).values(), dtype)
 
     def arguments(self, device="cpu"):
         """Those of `from_parts`."""

@@ -109,7 +109,9 @@ def test_skip_spares_experts():
         assert not quantized_weights(experts_of(quantized(mixture("qwen3_moe"), "fp8", skip="experts")))
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "fp8-block")])
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "fp8-block"), ("gpt_oss", "mxfp4")]
+)
 def test_state_dicts_pickles_and_casts(name, scheme, device):
     model = quantized(mixture(name, device), scheme)
     other = quantized(mixture(name, device, seed=1), scheme)

@@ -173,8 +173,6 @@ def test_misuse_is_named():
     ]:
         with pytest.raises(error, match=message):
             layer(x)
-    with pytest.raises(
-        ValueError,
-        match="scheme must be one of fp8, fp8-block, int8, nvfp4, int4, mxfp4, int4-fp8, mxfp4-fp8; got 'fp4'",
-    ):
+    schemes = "fp8, fp8-block, int8, nvfp4, int4, mxfp4, int4-fp8, mxfp4-fp8"
+    with pytest.raises(ValueError, match=f"scheme must be one of {schemes}; got 'fp4'"):
         pytk.nn.Linear(16, 16, scheme="fp4")

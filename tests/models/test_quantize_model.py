@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from inputs import ROOT
-from layer_oracle import SCHEMES
+from layer_oracle import ALL_SCHEMES, SCHEMES
 
 import pytk
 
@@ -119,7 +119,7 @@ def three_layers(device):
     )
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [*SCHEMES, "int4", "mxfp4-fp8"])
 def test_conversion_needs_under_one_layer_of_extra_memory(scheme):
     gc.collect()
     # The model is made in here, so that the profiler sees its weights freed.
@@ -138,7 +138,7 @@ def test_conversion_needs_under_one_layer_of_extra_memory(scheme):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_and_on_the_gpu(scheme):
     gc.collect()
     model = three_layers("cuda")
@@ -162,7 +162,7 @@ def test_an_adapter_trains_below_a_quantised_layer():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_a_llama_gives_the_cpu_paths_logits(scheme):
     model, tokens = llama().bfloat16(), torch.randint(500, (2, 70))
     on_gpu = pytk.quantize_model(copy.deepcopy(model).cuda(), scheme)
@@ -180,7 +180,7 @@ def test_a_llama_gives_the_cpu_paths_logits(scheme):
     # End to end, a last-bit difference can move an activation by a whole 8-bit step.
     error = float((logits - expected).norm() / expected.norm())
     print(f"{scheme}: logits differ by {error:.1e}")
-    assert error < {"int8": 0.03, "nvfp4": 0.015}.get(scheme, 0.08)
+    assert error < {"int8": 0.03, "nvfp4": 0.015, "int4": 0.015, "mxfp4": 0.015}.get(scheme, 0.08)
 
 
 @pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")

@@ -38,7 +38,13 @@ def run(experts, x, ids, weights, gradient):
 @pytest.mark.parametrize("layout", [Replicate(), Shard(0)], ids=["replicated", "by tokens"])
 @pytest.mark.parametrize(
     ("name", "scheme"),
-    [("qwen3_moe", None), ("qwen3_moe", "fp8-block"), ("mixtral", "nvfp4"), ("gpt_oss", "int8")],
+    [
+        ("qwen3_moe", None),
+        ("qwen3_moe", "fp8-block"),
+        ("mixtral", "nvfp4"),
+        ("gpt_oss", "int8"),
+        ("gpt_oss", "mxfp4-fp8"),
+    ],
 )
 def test_results_and_gradients(name, scheme, layout, mesh, device):
     """Rank 1 starts with other weights, which rank 0's must replace. By tokens, it has one fewer."""
@@ -72,7 +78,9 @@ def test_a_map_deals_the_experts_out_in_any_order(mesh, device):
     layer.assert_output(total, x, ids, weights)
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "fp8")])
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "fp8"), ("mixtral", "int4")]
+)
 def test_checkpoints_hold_whole_weights(name, scheme, mesh, device, folder):
     whole = model(name, scheme, device)
     sharded = parallelize_module(copy.deepcopy(whole), mesh, PLAN)
