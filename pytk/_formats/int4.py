@@ -65,7 +65,8 @@ class Int4(InPieces):
         return fitting[0]
 
     def group_size(self, k: int) -> int | None:
-        return max(k, 1) if self.group == WHOLE_ROW else self.group
+        # Where K is itself a size of group, it would name another format.
+        return max(k, 1) if self.group == WHOLE_ROW and k not in GROUPS else self.group
 
     def check_plain(self, plain: Parts) -> tuple[int, ...]:
         data, k = plain.data, 2 * plain.data.shape[-1]

@@ -34,6 +34,8 @@ class Reordered(Int4):
     def quantize(self, values: torch.Tensor, order: torch.Tensor | None = None) -> Parts:
         if order is None or values.is_meta:
             return super().quantize(values)
+        if (order.sort().values != torch.arange(len(order), device=order.device)).any():
+            raise ValueError("the weight's g_idx is unset, as after to_empty; load its state dict first")
         return super().quantize(values.index_select(1, order))._replace(order=order.clone())
 
     def unpack(self, parts: Parts, shape: Sequence[int]) -> Parts:

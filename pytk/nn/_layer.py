@@ -22,9 +22,18 @@ from pytk.nn._slot import Parameters, as_parameter, is_dtensor, local_of, own_sh
 
 def _stored(name: str) -> Any:
     def part(layer: "QuantizedLayer") -> torch.Tensor | None:
-        return getattr(local_of(layer.weight), f"_{name}", None)
+        # Arithmetic on the bytes of a private layout would ruin the weight in silence.
+        return None if is_private(layer) else getattr(local_of(layer.weight), f"_{name}", None)
+
+    def is_private(layer: "QuantizedLayer") -> bool:
+        return name == "scale" and not layer._weight_format.lends_codes
 
     def write(layer: "QuantizedLayer", value: torch.Tensor) -> None:
+        if is_private(layer):
+            raise TypeError(
+                f"an {layer.scheme} layer has no weight_scale to set; change the scale in weight.parts(), and "
+                "assign QuantizedTensor.from_parts of those to weight"
+            )
         if (own := part(layer)) is not None and own is not value:
             own.copy_(value.detach())
 
@@ -228,24 +237,28 @@ class QuantizedLayer(torch.nn.Module):
             if is_dtensor(given) and given.dim() != local_of(given).dim():
                 raise TypeError(cannot_broadcast(own.name))
             _, format, *saved = _state.described(prefix, state.get(prefix + _state.HEADER))
-            # No argument makes a layer with a g_idx, so a whole layer takes that from its state.
-            adopts = not is_sharded and _differ_in_order(format, own.format)
-            _check_layout(prefix, replace(own, format=format) if adopts else own, shape, format, *saved)
+            _check_layout(prefix, self._with_order_of(own, format), shape, format, *saved)
             store = _state.read(prefix, lambda key: fetch(state.get(prefix + key)))
-            if adopts:
-                self._adopt(replace(store, name=own.name))
         elif given is not None and given is not self.weight:
-            store = store_of(f"{prefix}weight", fetch(given), own, shape)
+            like = self._with_order_of(own, given._store.format) if type(given) is QuantizedTensor else own
+            store = store_of(f"{prefix}weight", fetch(given), like, shape)
         for key in (_state.HEADER, *list(_state.KEYS.values())[1:]):
             state.pop(prefix + key, None)
         if store is not None:
             store = replace(store, name=own.name)
+            if store.format is not own.format:
+                self._adopt(store)
             dtype = given.dtype if given.element_size() > 1 else self.weight.dtype
             state[f"{prefix}weight"] = (
                 _sharded.own_share(self, store, is_whole)
                 if is_sharded
                 else QuantizedTensor._over(store, dtype)
             )
+
+    def _with_order_of(self, own: Store, other: Format) -> Store:
+        """No argument makes a layer with a g_idx, so a whole layer takes that from its state."""
+        is_akin = (other.scheme, other.scale_block) == (own.format.scheme, own.format.scale_block)
+        return replace(own, format=other) if is_akin and not self._is_sharded() else own
 
     def _adopt(self, store: Store) -> None:
         """Gives the weight another format's tensors, since copying into its own would quantise again."""
@@ -264,10 +277,6 @@ class QuantizedLayer(torch.nn.Module):
             )
             dtype = torch.float32 if self.bias is None else self.bias.dtype
             self._install(_state.read("", entries.get), dtype, f"the weight of {self!r}")
-
-
-def _differ_in_order(first: Format, second: Format) -> bool:
-    return first is not second and (first.scheme, first.scale_block) == (second.scheme, second.scale_block)
 
 
 def _check_layout(prefix: str, own: Store, shape: tuple[int, ...], *saved: Any) -> None:

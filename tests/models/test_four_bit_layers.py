@@ -107,6 +107,31 @@ def test_a_layer_keeps_its_group_size():
     assert_output(layer(x), x, values, linear.bias, "int4")
 
 
+@pytest.mark.parametrize("k", [32, 100, 128])
+def test_a_whole_rows_scale_stays_one_through_its_parts(k):
+    layer, fresh = (pytk.nn.Linear(k, 8, scheme="int4", group_size=-1) for _ in range(2))
+    layer.weight = pytk.QuantizedTensor.from_parts(**layer.weight.parts())
+    fresh.load_state_dict(layer.state_dict())
+    assert_same_weight(fresh.weight, layer.weight)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_the_stored_scales_are_out_of_reach(scheme):
+    layer = layer_of(plain := Plain.random(scheme, 16, 128))
+    with pytest.raises(TypeError):
+        layer.weight_scale *= 2
+    with pytest.raises(TypeError, match=r"no weight_scale to set.*weight\.parts\(\)"):
+        layer.weight_scale = torch.tensor(2.0)
+    np.testing.assert_array_equal(oracle.values(layer.weight), plain.values())
+
+
+def test_a_g_idx_that_was_never_loaded_takes_no_values():
+    layer = layer_of(Plain.random("int4", 16, 256, scattered=True)).to_empty(device="cpu")
+    layer.weight_order.zero_()
+    with pytest.raises(ValueError, match="g_idx is unset"):
+        layer.reset_parameters()
+
+
 def test_another_group_size_is_refused():
     with pytest.raises(RuntimeError, match=r"saved as int4 \[8, 256\]; the layer is int4, group_size=-1"):
         pytk.nn.Linear(256, 8, scheme="int4", group_size=-1).load_state_dict(
@@ -126,9 +151,10 @@ def test_g_idx_survives_copies_and_state_dicts(scheme, device):
     layer = layer_of(plain).to(device)
     state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
     copies = [copy.deepcopy(layer).half().float(), pickle.loads(pickle.dumps(layer))]
-    for place, assign in (device, False), ("meta", True):
-        copies.append(pytk.nn.Linear(200, 40, False, place, scheme=scheme, group_size=64))
-        copies[-1].load_state_dict(state, assign=assign)
+    for given in state, layer.state_dict(keep_vars=True):
+        for place, assign in (device, False), ("meta", True):
+            copies.append(pytk.nn.Linear(200, 40, False, place, scheme=scheme, group_size=64))
+            copies[-1].load_state_dict(given, assign=assign)
     for same in copies:
         assert_same_weight(same.to(device).weight, plain.weight(device, dtype=torch.float32))
         assert_output(same(x), x, plain.values(), None, scheme)
