@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from layer_oracle import SCHEMES
+from layer_oracle import ALL_SCHEMES
 from tiny_models import TOKENS, assert_same_model, error, quantized, quantized_weights
 
 import pytk
@@ -114,7 +114,7 @@ def check(name, scheme, folder, device="cpu"):
 def main(names):
     transformers.logging.disable_progress_bar()
     failures = 0
-    for name, scheme in itertools.product(names, SCHEMES):
+    for name, scheme in itertools.product(names, ALL_SCHEMES):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 print(f"{name}, {scheme}: right, {check(name, scheme, Path(folder)):.0%}", flush=True)

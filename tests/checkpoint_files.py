@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from four_bit_oracle import Plain
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json
 
@@ -118,3 +119,39 @@ def as_pack_quantized(plain):
         "weight_shape": torch.tensor(plain.codes.shape),
     }
     return _contiguous(tensors | ({} if plain.g_idx is None else {"weight_g_idx": torch.tensor(plain.g_idx)}))
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "sym": False}
+ASYMMETRIC = {"type": "int", "num_bits": 4, "strategy": "group", "symmetric": False}
+PACKINGS = {
+    "gptq": (as_gptq, lambda size: GPTQ | {"group_size": size}),
+    "gptq_v2": (
+        lambda plain: as_gptq(plain, 2),
+        lambda size: GPTQ | {"group_size": size, "checkpoint_format": "gptq_v2"},
+    ),
+    "awq": (as_awq, lambda size: {"quant_method": "awq", "bits": 4, "group_size": size, "version": "GEMM"}),
+    "pack-quantized": (
+        as_pack_quantized,
+        lambda size: {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": {"a": {"targets": ["Linear"], "weights": ASYMMETRIC | {"group_size": size}}},
+        },
+    ),
+}
+
+
+def write_model(model, folder, packing, size, scattered=lambda name: False, lowest_zero_point=0, **settings):
+    """Gives every projection random codes, and returns their values."""
+    model.save_pretrained(folder)
+    (pack, described), values, tensors = PACKINGS[packing], {}, {}
+    for key, weight in load_file(folder / "model.safetensors").items():
+        if key.endswith("_proj.weight"):
+            name = key.removesuffix(".weight")
+            plain = Plain.random("int4", *weight.shape, group_size=size, scattered=scattered(name))
+            plain.zero_point, plain.scale = plain.zero_point.clip(lowest_zero_point), plain.scale / 16
+            tensors |= {key: None} | {f"{name}.{leaf}": tensor for leaf, tensor in pack(plain).items()}
+            values[name] = plain.values()
+    edit_tensors(folder, tensors)
+    edit_json(folder / "config.json", quantization_config=described(size) | settings)
+    return values

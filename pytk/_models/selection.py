@@ -149,7 +149,7 @@ class Selection:
                 seen.add(parameter)
                 if isinstance(local_of(parameter), QuantizedTensor):
                     converted += parameter.numel()
-                elif parameter.dim() < 2:
+                elif parameter.dim() < 2 or name.endswith("_bias"):
                     left["biases and norms"].append((parameter.numel(), name))
                 else:
                     kind = f"{type(module).__name__}, {self.reasons.get(module, 'not in the checkpoint')}"

@@ -14,10 +14,12 @@ from checkpoint_files import (
     write_with_compressed_tensors,
 )
 from four_bit_oracle import Plain
+from inputs import ROOT
 from layer_oracle import FOUR_BIT
 from safetensors.torch import load_file
 from tiny_models import (
     assert_same_model,
+    assert_same_weight,
     by_load_checkpoint,
     edit_json,
     either_loader,
@@ -240,6 +242,20 @@ def test_pytks_own_weights_are_saved_for_any_library(make, scheme, group_size, f
     assert_same_model(pytk.from_pretrained(saved, device_map=device), model)
     assert_same_model(by_load_checkpoint(saved, device), model)
     assert_same_values(by_transformers(saved), model)
+
+
+@either_loader
+def test_a_stored_folder_still_opens(load, device):
+    """It has repeated scales, FP8 activations, and layers that are stored as values."""
+    folder = ROOT / "tests/stored/pretrained_four_bit"
+    source, weights = load_file(folder / "../pretrained_four_bit_source.safetensors"), {}
+    for key, weight in source.items():
+        name, scheme, size = key.split()
+        weights[name] = pytk.quantize_weight(weight, scheme, group_size=int(size))
+    loaded = quantized_weights(load(folder, device))
+    assert loaded.keys() == weights.keys()
+    for name, weight in weights.items():
+        assert_same_weight(loaded[name].cpu(), weight)
 
 
 def test_a_wrong_record_of_joined_groups_is_refused(tmp_path):

@@ -10,20 +10,19 @@ import pytest
 import torch
 import transformers
 from checkpoint_files import (
-    as_awq,
-    as_gptq,
-    as_pack_quantized,
+    GPTQ,
+    PACKINGS,
     edit_settings,
     edit_tensors,
     matrices_of,
     settings_of,
+    write_model,
 )
 from four_bit_oracle import Plain
 from layer_oracle import assert_output
 from safetensors.torch import load_file, save_file
 from tiny_models import (
     assert_same_model,
-    edit_json,
     either_loader,
     error,
     llama,
@@ -35,24 +34,6 @@ from write_auto_round_files import CASES, FOLDER, digest
 
 import pytk
 
-GPTQ = {"quant_method": "gptq", "bits": 4, "sym": False}
-ASYMMETRIC = {"type": "int", "num_bits": 4, "strategy": "group", "symmetric": False}
-PACKINGS = {
-    "gptq": (as_gptq, lambda size: GPTQ | {"group_size": size}),
-    "gptq_v2": (
-        lambda plain: as_gptq(plain, 2),
-        lambda size: GPTQ | {"group_size": size, "checkpoint_format": "gptq_v2"},
-    ),
-    "awq": (as_awq, lambda size: {"quant_method": "awq", "bits": 4, "group_size": size, "version": "GEMM"}),
-    "pack-quantized": (
-        as_pack_quantized,
-        lambda size: {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "config_groups": {"a": {"targets": ["Linear"], "weights": ASYMMETRIC | {"group_size": size}}},
-        },
-    ),
-}
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -106,22 +87,6 @@ def test_experts_with_zero_points_are_saved_as_auto_round_saved_them(tmp_path):
     assert set(saved["modules_to_not_convert"]) == set(source["modules_to_not_convert"])
 
 
-def write_model(model, folder, packing, size, scattered=lambda name: False, lowest_zero_point=0, **settings):
-    """Gives every projection random codes, and returns their values."""
-    model.save_pretrained(folder)
-    (pack, described), values, tensors = PACKINGS[packing], {}, {}
-    for key, weight in load_file(folder / "model.safetensors").items():
-        if key.endswith("_proj.weight"):
-            name = key.removesuffix(".weight")
-            plain = Plain.random("int4", *weight.shape, group_size=size, scattered=scattered(name))
-            plain.zero_point, plain.scale = plain.zero_point.clip(lowest_zero_point), plain.scale / 16
-            tensors |= {key: None} | {f"{name}.{leaf}": tensor for leaf, tensor in pack(plain).items()}
-            values[name] = plain.values()
-    edit_tensors(folder, tensors)
-    edit_json(folder / "config.json", quantization_config=described(size) | settings)
-    return values
-
-
 def assert_values(model, values):
     matrices = matrices_of(model)
     for name, expected in values.items():
@@ -152,7 +117,23 @@ def test_experts_that_awq_cannot_hold_are_saved_as_gptq(size, inner, scattered, 
     assert_values(model := pytk.from_pretrained(tmp_path), values)
     model.save_pretrained(again := tmp_path / "again")
     assert_same_tensors(again, tmp_path)
+    assert settings_of(again)["desc_act"] == scattered("attn")
     assert_same_model(pytk.from_pretrained(again), model)
+
+
+@either_loader
+@pytest.mark.parametrize("packing", ["gptq", "awq"])
+def test_experts_whose_tensors_are_spread_over_shards(packing, load, tmp_path):
+    """AutoGPTQ gives experts biases of zero too."""
+    values = write_model(mixture("qwen3_moe"), tmp_path, packing, 64)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors |= {f"{name}.bias": torch.zeros(len(weight)).half() for name, weight in values.items()}
+    (tmp_path / "model.safetensors").unlink()
+    files = {key: f"{index % 3}.safetensors" for index, key in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        save_file({key: tensor for key, tensor in tensors.items() if files[key] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    assert_values(load(tmp_path, "cpu"), values)
 
 
 @either_loader
@@ -239,6 +220,13 @@ def test_autogptqs_own_folder(load, tmp_path):
     del config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
     assert_same_model(load(folder, "cpu"), load(FOLDER / "gptq_rows", "cpu"))
+
+
+def test_files_that_disagree_on_gptqs_version_are_refused(tmp_path):
+    edit_settings(folder := copy_of("gptq_rows", tmp_path), checkpoint_format="gptq")
+    (folder / "quantize_config.json").write_text('{"bits": 4, "checkpoint_format": "gptq_v2"}')
+    with pytest.raises(ValueError, match=r"'gptq' in config\.json and 'gptq_v2' in quantize_config\.json"):
+        pytk.from_pretrained(folder)
 
 
 def test_another_tools_file_does_not_make_a_model_quantised(tmp_path):

@@ -89,6 +89,15 @@ def _record(config: Config) -> tuple[dict[str, Format], dict[str, float]]:
     return {name: VARIANTS[key] for name, key in float_layers.items()}, global_scales
 
 
+def _check_same_packing(own: Config, config: Config, file: str) -> None:
+    """The two versions of GPTQ have tensors of the same shapes, so nothing later would notice."""
+    for key in "checkpoint_format", "format":
+        if own.get(key) and config.get(key) and str(own[key]).lower() != str(config[key]).lower():
+            raise ValueError(
+                f"{key} is {config[key]!r} in config.json and {own[key]!r} in {file}; correct the wrong one"
+            )
+
+
 def _with_own_file(config: Config, find: Finder) -> Config:
     """config.json counts first, but older writers left settings out of it, or all of them."""
     for method, file in _OWN_FILES.items():
@@ -98,6 +107,7 @@ def _with_own_file(config: Config, find: Finder) -> Config:
             if own.keys().isdisjoint(("bits", "w_bit")):
                 continue
             if (named := own.get("quant_method") or method) == config.get("quant_method", named):
+                _check_same_packing(own, config, file)
                 return own | {"quant_method": named} | config
     return config
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from checkpoint_files import PACKINGS, write_model
 from inputs import ROOT
 from layer_oracle import SCHEMES, seen_input
 from safetensors.torch import load_file
@@ -150,6 +151,24 @@ def test_transformers_tp_plan_loads_runs_and_saves(scheme, is_quantized, mesh, d
     own = down.weight.to_local() if mesh.size() > 1 else down.weight
     assert len(layers) == 8 and down.in_features == 512 == own.shape[1] * mesh.size()
     assert error(logits(model), logits(quantized(whole, scheme))) < 0.08
+    model.save_pretrained(folder / "out")
+    dist.barrier()
+    assert_same_model(pytk.from_pretrained(folder / "out"), whole)
+
+
+@pytest.mark.parametrize("packing", [*PACKINGS, "mxfp4"])
+def test_transformers_tp_plan_with_4_bit_checkpoints(packing, mesh, device, folder):
+    if mesh.get_rank() == 0:
+        source = llama(num_hidden_layers=1, vocab_size=256)
+        if packing == "mxfp4":
+            quantized(source, packing).save_pretrained(folder / "in")
+        else:
+            write_model(source, folder / "in", packing, 64)
+    dist.barrier()
+    config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
+    model = pytk.from_pretrained(folder / "in", distributed_config=config)
+    whole = pytk.from_pretrained(folder / "in", device_map=device)
+    assert error(logits(model), logits(whole)) < 0.02
     model.save_pretrained(folder / "out")
     dist.barrier()
     assert_same_model(pytk.from_pretrained(folder / "out"), whole)

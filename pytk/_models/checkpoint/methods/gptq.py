@@ -140,6 +140,8 @@ class GptqWriter(_OneSizeWriter):
     def __init__(self, format: Format) -> None:
         super().__init__(format)
         self.zero_words: list[torch.Tensor] = []
+        # Many readers refuse desc_act, so the configuration has it only where a layer does.
+        self.is_reordered = False
 
     def _layout(self, scheme: str, group_size: int) -> Int4Layout:
         return Gptq(scheme, group_size)
@@ -147,6 +149,7 @@ class GptqWriter(_OneSizeWriter):
     def _write(self, name: str, layout: Layout, plain: Parts, store: Store, dtype: torch.dtype) -> Entries:
         entries = super()._write(name, layout, plain, store, dtype)
         self.zero_words.append(entries["qzeros"])
+        self.is_reordered |= plain.g_idx is not None
         return entries
 
     def finish(self, layers: list[str], float_experts: list[str]) -> Config:
@@ -167,7 +170,7 @@ class GptqWriter(_OneSizeWriter):
             self._settings()
             | {
                 "quant_method": "gptq",
-                "desc_act": True,
+                "desc_act": self.is_reordered,
                 "lm_head": "lm_head" in names,
                 "dynamic": {f"-:^{re.escape(name)}$": {} for name in floats}
                 | {f"-:^{re.escape(name)}\\.": {} for name in float_experts},
