@@ -31,8 +31,8 @@ def _stored(name: str) -> Any:
     def write(layer: "QuantizedLayer", value: torch.Tensor) -> None:
         if is_private(layer):
             raise TypeError(
-                f"an {layer.scheme} layer has no weight_scale to set; change the scale in weight.parts(), and "
-                "assign QuantizedTensor.from_parts of those to weight"
+                f"an {layer.scheme} layer has no weight_scale to set; change the scale in weight.parts(), "
+                "and assign QuantizedTensor.from_parts of those to weight"
             )
         if (own := part(layer)) is not None and own is not value:
             own.copy_(value.detach())

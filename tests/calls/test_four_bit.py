@@ -132,7 +132,8 @@ def test_scales_keep_every_bit_of_their_type():
     for dtype in torch.float32, *HALVES:
         plain, scale = Plain.random("int4", 20, 256), torch.randn(20, 2).to(dtype)
         plain.scale = oracle.values(scale)
-        assert torch.equal((weight := plain.weight(scale=scale)).parts()["scale"], scale.float())
+        weight = plain.weight(scale=scale)
+        assert torch.equal(weight.parts()["scale"], scale.float())
         assert_values(weight, plain.values())
 
 

@@ -159,7 +159,7 @@ def test_g_idx_survives_copies_and_state_dicts(scheme, device):
         assert_same_weight(same.to(device).weight, plain.weight(device, dtype=torch.float32))
         assert_output(same(x), x, plain.values(), None, scheme)
 
-    with pytest.raises(RuntimeError, match="weight_order must be a torch.Tensor"):
+    with pytest.raises(RuntimeError, match=r"weight_order must be a torch\.Tensor"):
         layer.load_state_dict({key: entry for key, entry in state.items() if key != "weight_order"})
     for scattered in True, False:
         other = Plain.random(scheme, 40, 200, group_size=64, scattered=scattered)
