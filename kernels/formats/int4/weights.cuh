@@ -13,9 +13,6 @@ struct Weights : WeightsOf<Facts> {
   using Base = WeightsOf<Facts>;
   static constexpr int groups = Base::record_bytes / group_bytes, factor_codes = Base::record_codes / groups;
 
-  // Each product is then rounded, as it is in a weight that is dequantised to that type.
-  static constexpr bool scales_in(DType) { return true; }
-
   struct Scales {
     struct alignas(8 * groups) Floats {
       float2 of[groups];
@@ -32,6 +29,12 @@ struct Weights : WeightsOf<Facts> {
   PYTK_DEVICE static float2 factors(const Scales& scales, int group) {
     const float2 scale = scales.scale.of[group];
     return Base::for_fp8 ? float2{scale.x * 0x1p9f, scale.y * 0x1p9f} : scale;
+  }
+
+  // Each product is then rounded, as it is in a weight that is dequantised to that type.
+  template <DType Type>
+  PYTK_DEVICE static uint32_t narrow_factors(const Scales& scales, int group) {
+    return pack_pair<Type>(scales.scale.of[group].x, scales.scale.of[group].y);
   }
 
   template <DType Type>

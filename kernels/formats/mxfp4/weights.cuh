@@ -8,13 +8,16 @@
 
 namespace pytk::mxfp4 {
 
-// 2^(byte - 127), of a byte that lies in an fp32's exponent. Byte 0 is a subnormal there, and 255 infinite.
-PYTK_DEVICE float power_of_two(uint32_t in_place) { return __uint_as_float(max(in_place, 1u << 22)); }
+// 2^(byte - 127), of a byte that lies in an fp32's exponent. Byte 0 must become a subnormal, and 255 a NaN,
+// which the product of its infinity with zero gives.
+PYTK_DEVICE float power_of_two(uint32_t in_place) {
+  const float power = fmaxf(__uint_as_float(in_place), 0x1p-127f);
+  return __fmaf_rn(power, 0, power);
+}
 
 // To plain e2m1 values in 16 bits, with each block's power of two as its factor.
 struct WideWeights : WeightsOf<wide> {
   static constexpr int factor_codes = block_codes;
-  static constexpr bool scales_in(DType type) { return type == DType::bf16; }
 
   using Scales = uint32_t;  // two blocks of each row
 
@@ -25,6 +28,14 @@ struct WideWeights : WeightsOf<wide> {
   PYTK_DEVICE static float2 factors(Scales scales, int block) {
     const auto of = [&](int byte) { return power_of_two(__byte_perm(scales, 0, 0x4440 + byte) << 23); };
     return {of(block), of(2 + block)};
+  }
+
+  template <DType Type>
+  PYTK_DEVICE static uint32_t narrow_factors(Scales scales, int block) {
+    static_assert(Type == DType::bf16, "fp16 cannot hold the factors, so promote the sums");
+    // As in power_of_two, for both rows at once.
+    const auto powers = as_pair<Type>(__vmaxu2(__byte_perm(scales, 0, 0x4240 + 0x0101 * block) << 7, 0x00400040));
+    return as_word(__hfma2(powers, as_pair<Type>(0), powers));
   }
 
   template <DType Type>

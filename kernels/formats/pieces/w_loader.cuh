@@ -55,10 +55,8 @@ struct PieceLoader : LoaderBase<Tile> {
     }
 
     PYTK_DEVICE RegisterStep step(int index) const {
-      static_assert(Weights::scales_in(Tile::w_type),
-                    "this type cannot hold the factors, so promote the sums");
-      const float2 both = factors(index);
-      const uint32_t narrow = pack_pair<Tile::w_type>(both.x, both.y);
+      const uint32_t narrow = Weights::template narrow_factors<Tile::w_type>(
+          scales_[index / record_steps], index % record_steps * step_k / Weights::factor_codes);
       RegisterStep weights = unscaled_step(index);
 #pragma unroll
       for (int i = 0; i < 4; ++i) weights.at[i] = scale_pair<Tile::w_type>(weights.at[i], narrow, i % 2);

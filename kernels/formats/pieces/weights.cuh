@@ -14,7 +14,8 @@ constexpr int step_codes(DType type) { return 32 / size_of(type); }
 
 // `lane_scales` reads a lane's share of a record. `step` takes a piece's four words, and counts steps from
 // the start of the record. Its values lack their rows' `factors`, which each hold for `factor_codes` of K.
-// Where that is 0, they lack nothing.
+// Where that is 0, they lack nothing. `narrow_factors` packs both in a 16-bit type, for a main loop that does
+// not promote.
 template <class W, DType Type>
 concept PieceWeights = requires(const char* records, uint4 codes, typename W::Scales scales, int index) {
   { W::format } -> std::convertible_to<Name>;
