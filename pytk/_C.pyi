@@ -6,6 +6,7 @@ import torch
 _cuda_version: int
 _gate_run: int
 _max_experts: int
+_max_pairs: int
 _scale_group: int
 _op_types: dict[str, str]
 
@@ -71,6 +72,9 @@ def _quantize(
     granularity: str,
     maxima: torch.Tensor | None,
 ) -> None: ...
+def _quantize_static(
+    wide: torch.Tensor, narrow: torch.Tensor, scale: torch.Tensor, granularity: str
+) -> None: ...
 def _dequantize(wide: torch.Tensor, narrow: torch.Tensor, scale: torch.Tensor, granularity: str) -> None: ...
 def _quantize_two_level(
     format: str,
@@ -83,6 +87,24 @@ def _quantize_two_level(
 def _dequantize_two_level(
     format: str, wide: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor, global_scale: torch.Tensor
 ) -> None: ...
+
+# Each gives None, and does nothing, for arguments that are wrong or that the kernels cannot take as they are.
+def _linear(
+    x: Any,
+    weights: tuple[Any, ...],  # each a Launchable or None; several must be adjacent in memory
+    biases: tuple[Any, ...],
+    x_scale: Any = None,
+    activation: int | None = 0,
+    residual: Any = None,
+    out: Any = None,
+    dtype: Any = None,  # of the result before any quantising, or None for x's
+    narrow: Any = None,  # the type that it is quantised to
+    quantizing: int | None = 0,
+    may_round_product: bool = False,
+) -> Any: ...
+def _explain_linear(*as_for_linear: Any) -> tuple[list[str], _Config, int] | None: ...
+def _rms_norm(x: Any, weight: Any, eps: float, residual: Any, dtype: torch.dtype, quantizing: int) -> Any: ...
+def _moe(*as_for_moe: Any) -> Any: ...
 def _launch_moe(launch: tuple[Any, ...]) -> list[list[_Copy]]: ...
 def _explain_moe(launch: tuple[Any, ...]) -> tuple[int, list[str], list[_Config], int, list[list[_Copy]]]: ...
 def _check_out(out: torch.Tensor, inputs: list[tuple[str, torch.Tensor]]) -> None: ...

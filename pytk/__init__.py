@@ -8,12 +8,14 @@ from pytk._linear.layer import linear
 from pytk._models.checkpoint.buffers import _fill_unsaved_buffers as _fill_unsaved_buffers
 from pytk._models.checkpoint.load import load_checkpoint
 from pytk._models.convert import quantize_model
+from pytk._models.fusion.fuse import fuse
 from pytk._models.hf import _new_saver as _new_saver
 from pytk._models.hf import from_pretrained
 from pytk._moe.layer import moe
 from pytk._moe.route import route
 from pytk._ops.explain import Explanation, explain
 from pytk._ops.gemm import fp8_gemm, gemm, grouped_gemm
+from pytk._ops.norm import rms_norm_quantize
 from pytk._ops.nvfp4.gemm import nvfp4_gemm, nvfp4_gemv
 from pytk._ops.nvfp4.layouts import from_blocked_scales, to_blocked_scales
 from pytk._ops.nvfp4.packed import PackedNvfp4, pack_nvfp4
@@ -40,6 +42,7 @@ __all__ = [
     "fp8_gemm",
     "from_blocked_scales",
     "from_pretrained",
+    "fuse",
     "gemm",
     "grouped_gemm",
     "linear",
@@ -54,6 +57,7 @@ __all__ = [
     "quantize_model",
     "quantize_nvfp4",
     "quantize_weight",
+    "rms_norm_quantize",
     "route",
     "to_blocked_scales",
     "tune",

@@ -130,6 +130,53 @@ PIECES = [
 ]
 
 
+class FusedCall(NamedTuple):
+    """A call of pytk.linear that the planner gives to a kernel whose name ends in `kind`."""
+
+    scheme: str | None
+    dtype: torch.dtype
+    kind: str
+    m: int
+    n: int
+    k: int = 272
+
+    def __str__(self):
+        return "-".join(str(field).removeprefix("torch.") for field in self[:4])
+
+    def arguments(self, device):
+        def drawn(*shape):
+            return torch.randn(shape, device=device, dtype=self.dtype)
+
+        # Rows of unlike sizes show a scale that has gone to the wrong one.
+        w = drawn(self.n, self.k) * drawn(self.n, 1) * self.k**-0.5
+        w = pytk.quantize_weight(w, self.scheme) if self.scheme else w
+        options = {
+            "finishing": {"activation": "gelu", "residual": drawn(self.m, self.n)},
+            "gated": {"activation": "swiglu"},
+            "quantizing": {"activation": "swiglu", "out_granularity": "group"},
+        }[self.kind]
+        return drawn(self.m, self.k), w, None if self.scheme == "fp8-block" else drawn(self.n), options
+
+
+_WITH_16_BITS = [
+    *itertools.product((None, "nvfp4", "int4"), (torch.float16, torch.bfloat16)),
+    ("mxfp4", torch.bfloat16),
+]
+_WITH_8_BITS = [
+    ("fp8", torch.float16),
+    *((s, torch.bfloat16) for s in ("fp8-block", "int8", "int4-fp8", "mxfp4-fp8")),
+]
+FUSED_CALLS = [
+    *(FusedCall(*types, "finishing", 1013, 4040) for types in _WITH_16_BITS + _WITH_8_BITS),
+    *(
+        FusedCall(s, t, "gated", 1013, 4096 if s == "fp8-block" else 4000)
+        for s, t in _WITH_16_BITS + _WITH_8_BITS
+    ),
+    *(FusedCall(*types, "gated", 13, 17440, 1040) for types in _WITH_16_BITS),
+    FusedCall("fp8-block", torch.bfloat16, "quantizing", 1013, 4096),
+]
+
+
 def configs(call):
     """A sweep over none would check nothing. That is no AssertionError, which a planted fault would give."""
     if not (found := _C._CheckedGemm(call).configs()):

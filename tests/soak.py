@@ -17,6 +17,7 @@ from functools import partial
 import torch
 from random_calls import check_gemm, check_grouped_gemm, check_quantize
 from random_four_bit_calls import check_four_bit_grouped_gemm, check_four_bit_linear
+from random_layer_calls import check_linear_steps, check_rms_norm
 from random_moe_calls import check_moe, check_route
 from random_nvfp4_calls import check_nvfp4_gemm, check_nvfp4_gemv
 from tqdm import tqdm
@@ -34,6 +35,9 @@ KINDS = [
     check_four_bit_linear,
     check_four_bit_linear,
     check_four_bit_grouped_gemm,
+    check_linear_steps,
+    check_linear_steps,
+    check_rms_norm,
 ]
 
 

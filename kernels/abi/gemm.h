@@ -46,6 +46,7 @@ struct Feature {
     x_is_vector = 1 << 10,
     gathered_x = 1 << 13,     // a table says which row of x each row of the product takes
     quantized_out = 1 << 14,  // the output gets group scales
+    finish = 1 << 15,         // an activation with no gate, a residual, or both
     // These only say what the call's layout allows, so a kernel may ignore them.
     x_scales_fit_tma = 1 << 11,
     wide_loads = 1 << 12,  // 4-bit rows can be read 16 bytes at a time

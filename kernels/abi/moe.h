@@ -3,37 +3,23 @@
 // A pair is a token and one of its choices, numbered token * top_k + slot.
 #pragma once
 
+#include "fused.h"
 #include "gemm_params.h"
-#include "quantize.h"
 #include "small_m.h"
 
 namespace pytk {
 
-// pytk/_moe/activations.py lists them in the same order.
-enum class ActivationKind : int32_t {
-  none,
-  relu,
-  relu2,
-  gelu,
-  gelu_tanh,
-  silu,
-  swiglu,
-  geglu,
-  swiglu_clamped
-};
-
-struct ExpertActivation {
+struct ActivationChoice {
   ActivationKind kind;
   bool interleaved;  // gate and up values take turns; otherwise all of the gate's come first
 
-  PYTK_SHARED bool is_gated() const { return kind >= ActivationKind::swiglu; }
+  PYTK_SHARED bool is_gated() const { return has_gate(kind); }
 };
-
-// What a weight's scheme does to the rows that it multiplies.
-enum class Quantizing : int32_t { none, row, group };
 
 // The sort counts in shared memory.
 inline constexpr int max_experts = 16384;
+// This leaves room in 32 bits for the rows that pad each expert's.
+inline constexpr int max_pairs = 1 << 30;
 
 struct Choices {
   const void* ids;
@@ -58,10 +44,6 @@ struct SortGlobals {
   bool follows_quantizer;
 };
 
-inline constexpr int most_row_threads = 512;
-// Rows in the workspace are padded with zeros to a multiple of this, as a format's own K may be.
-inline constexpr int row_padding = 16;
-
 // The start of the weights that the next GEMM reads, for L2 to fetch while device memory would stand idle.
 struct EarlyWeights {
   const char* data;
@@ -78,7 +60,7 @@ struct RowsGlobals {
   const int32_t* ends;
   int experts;
   EarlyWeights early;
-  ExpertActivation activation;
+  ActivationChoice activation;
   int cols;  // of `to`, before its padding
   StridedMatrices to, scales;
   Quantizing quantizing;
@@ -108,7 +90,7 @@ struct FewTokensGlobals {
   StridedMatrices from;  // a row for each token, or for each pair
   Output to;             // a row for each pair, or for each token
   Quantizing quantizing;
-  ExpertActivation activation;
+  ActivationChoice activation;
   ByteMatrices codes, coded_scales;
   KScales block_scales;
   Factors row_scales, bias;
@@ -145,17 +127,6 @@ struct GatheredXParams {
 struct GatheredScalesParams : KScalesParams {
   static constexpr Name kind{"gathered scales"};
   const int32_t* source_rows;
-};
-
-struct ChosenGateParams {
-  static constexpr Name kind{"chosen gate"};
-  ActivationKind activation;
-};
-
-struct GroupQuantizeParams {
-  static constexpr Name kind{"group quantize"};
-  float* scales;
-  int64_t group_stride;  // neighbouring rows' scales lie side by side
 };
 
 }  // namespace pytk

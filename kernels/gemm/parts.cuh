@@ -3,7 +3,10 @@
 
 #include "epilogue/activations.cuh"
 #include "epilogue/addend.cuh"
+#include "epilogue/chosen.cuh"
 #include "epilogue/elementwise.cuh"
+#include "epilogue/group_quantize.cuh"
+#include "epilogue/residual.cuh"
 #include "epilogue/scale.cuh"
 #include "epilogue/store.cuh"
 #include "kernel.cuh"

@@ -98,7 +98,7 @@ PYTK_DEVICE void finish_strips(const FewTokensGlobals& g, const float (*shares)[
     const bool interleaved = g.activation.interleaved;
     const float gate = value(interleaved ? 2 * row : row),
                 up = g.strips > 1 ? value(interleaved ? 2 * row + 1 : strip_rows + row) : 0;
-    with_activation(g.activation, [&](auto function) { result = function(gate, up); });
+    with_activation(g.activation.kind, [&](auto function) { result = function(gate, up); });
   }
   store_element(g.to, blockIdx.y * g.to.row_stride + (blockIdx.x * strip_rows + row) * g.to.col_stride,
                 result);

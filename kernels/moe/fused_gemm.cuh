@@ -5,7 +5,6 @@
 #include "../gemm/load/gathered_x.cuh"
 #include "../gemm/mainloop/scale_gatherer.cuh"
 #include "../gemm/parts.cuh"
-#include "steps.cuh"
 
 namespace pytk {
 

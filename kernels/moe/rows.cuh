@@ -2,9 +2,11 @@
 // weighted sum after the last.
 #pragma once
 
+#include "../abi/moe.h"
+#include "../gemm/epilogue/choice.cuh"
+#include "../rowwise/block.cuh"
 #include "../rowwise/quantize.cuh"
 #include "../sm90/tma.cuh"
-#include "activation.cuh"
 
 namespace pytk {
 
@@ -18,7 +20,7 @@ PYTK_DEVICE Packet<T> load_packet(const StridedMatrices& from, int row, int col,
 
 template <class T>
 PYTK_DEVICE Packet<T> activated_packet(const RowsGlobals& g, int row, int col) {
-  const ExpertActivation activation = g.activation;
+  const ActivationChoice activation = g.activation;
   if (activation.kind == ActivationKind::none) return load_packet<T>(g.from, row, col, g.cols);
   const bool interleaved = activation.interleaved;
   const int first = interleaved ? 2 * col : col, second = interleaved ? first + packet_cols : g.cols + col;
@@ -33,7 +35,7 @@ PYTK_DEVICE Packet<T> activated_packet(const RowsGlobals& g, int row, int col) {
   }
   Packet<T> result;
   // Every activation takes zeros to zero, so the padding leaves a row's maximum alone.
-  with_activation(activation, [&](auto function) {
+  with_activation(activation.kind, [&](auto function) {
     result = rounded_packet<T>([&](int i) { return function(gates[i], ups[i]); });
   });
   return result;
@@ -46,13 +48,6 @@ PYTK_DEVICE void with_activation_type(DType type, Body body) {
   } else {
     body(type_constant<DType::e4m3>{});
   }
-}
-
-PYTK_DEVICE uint32_t block_max(uint32_t value) {
-  __shared__ uint32_t of_warp[most_row_threads / 32];
-  of_warp[kittens::warpid()] = __reduce_max_sync(~0u, value);
-  __syncthreads();
-  return __reduce_max_sync(~0u, of_warp[min(kittens::laneid(), int(blockDim.x / 32) - 1)]);
 }
 
 // One warp calls it. A grouped GEMM starts on the first experts that have rows.

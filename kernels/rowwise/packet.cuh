@@ -138,14 +138,11 @@ template <DType Type>
 class Quantizer {
  public:
   PYTK_DEVICE explicit Quantizer(uint32_t largest) {
-    constexpr float top = Type == DType::e4m3 ? 448.f : Type == DType::e5m2 ? 57344.f : 127.f;
     const float size = __uint_as_float(largest);
     // Between these no remainder that matters can underflow. Zeros need no division at all.
     ordinary_ = (size > 0x1p-40f && size < 0x1p60f) || size == 0;
     if (ordinary_) {
-      scale_ = fmaxf(divide(size, top, 1 / top), 0x1p-126f);
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal_) : "f"(scale_));
-      reciprocal_ = __fmaf_rn(reciprocal_, __fmaf_rn(-scale_, reciprocal_, 1), reciprocal_);
+      set_scale(fmaxf(divide(size, top, 1 / top), 0x1p-126f));
     } else {
       scale_ =
           largest < 0x7f800000 ? fmaxf(divide_slowly(size, top), 0x1p-126f) : __uint_as_float(0x7fc00000);
@@ -160,7 +157,17 @@ class Quantizer {
     return pack([&](int i) { return divide(packet.value(i), scale_, reciprocal_); });
   }
 
- private:
+ protected:
+  static constexpr float top = Type == DType::e4m3 ? 448.f : Type == DType::e5m2 ? 57344.f : 127.f;
+
+  Quantizer() = default;
+
+  PYTK_DEVICE void set_scale(float scale) {
+    scale_ = scale;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal_) : "f"(scale_));
+    reciprocal_ = __fmaf_rn(reciprocal_, __fmaf_rn(-scale_, reciprocal_, 1), reciprocal_);
+  }
+
   // The correctly rounded quotient, by the steps of div.rn but with a shared reciprocal. It keeps a zero's
   // sign.
   PYTK_DEVICE static float divide(float value, float divisor, float reciprocal) {
@@ -193,6 +200,39 @@ class Quantizer {
 
   bool ordinary_;
   float scale_, reciprocal_;
+};
+
+// The same for a scale that may not suit the values. They saturate, and in int8 a NaN becomes 0.
+template <DType Type>
+class StaticQuantizer : Quantizer<Type> {
+  using Base = Quantizer<Type>;
+
+ public:
+  PYTK_DEVICE explicit StaticQuantizer(float scale) {
+    this->ordinary_ = scale > 0x1p-50f && scale < 0x1p50f;
+    this->set_scale(scale);
+  }
+
+  template <class T>
+  PYTK_DEVICE Packet<uint8_t> round(const Packet<T>& packet) const {
+    const float scale = this->scale_;
+    if (!this->ordinary_) return round_slowly(packet, scale);
+    // Before the division, whose steps would turn an infinity into a NaN.
+    return Base::pack([&](int i) {
+      return Base::divide(saturated(packet.value(i), Base::top * scale), scale, this->reciprocal_);
+    });
+  }
+
+ private:
+  PYTK_DEVICE static float saturated(float value, float limit) {
+    return fabsf(value) > limit ? copysignf(limit, value) : Type == DType::int8 && isnan(value) ? 0 : value;
+  }
+
+  template <class T>
+  __device__ __noinline__ static Packet<uint8_t> round_slowly(Packet<T> packet, float scale) {
+    return Base::pack(
+        [&](int i) { return saturated(Base::divide_slowly(packet.value(i), scale), Base::top); });
+  }
 };
 
 }  // namespace pytk

@@ -31,6 +31,7 @@ struct Packets {
   Where spots;
   Packet<T> at[packets_per_thread];
 
+  PYTK_DEVICE explicit Packets(Place first) : spots{first} {}
   PYTK_DEVICE Packets(const QuantizeGlobals& g, const StridedMatrices& from, Place first) : spots{first} {
     spots.load(at, g, from);
   }
@@ -42,8 +43,7 @@ struct Packets {
     return most;
   }
 
-  template <DType Type>
-  PYTK_DEVICE void store(const QuantizeGlobals& g, const Quantizer<Type>& quantizer) const {
+  PYTK_DEVICE void store(const QuantizeGlobals& g, const auto& quantizer) const {
     Packet<uint8_t> rounded[packets_per_thread];
 #pragma unroll
     for (int i = 0; i < packets_per_thread; ++i) rounded[i] = quantizer.round(at[i]);
@@ -68,6 +68,13 @@ PYTK_DEVICE Place scale_place(const QuantizeGlobals& g, Place at) {
 
 PYTK_DEVICE void store_scale(const QuantizeGlobals& g, Place at, float scale) {
   if (at.row < g.rows && at.col < g.cols) *address_of<float>(g.scale, scale_place(g, at)) = scale;
+}
+
+PYTK_DEVICE float load_scale(const QuantizeGlobals& g, Place value_at) {
+  const Place at = scale_place(g, value_at);
+  const uint32_t bits =
+      g.scale.type == DType::fp32 ? *address_of<uint32_t>(g.scale, at) : *address_of<uint16_t>(g.scale, at);
+  return factor_value(bits, g.scale.type);
 }
 
 // Where a thread's first packet lies, when `Across` threads share each row of a region of `Rows` x `Cols`.
@@ -177,6 +184,16 @@ __global__ __launch_bounds__(256) void quantize_tensor(const __grid_constant__ Q
   });
 }
 
+// By scales that the call gives.
+template <class T>
+__global__ __launch_bounds__(256) void quantize_static(const __grid_constant__ QuantizeGlobals g) {
+  follow_previous_kernel();
+  const auto packets = load_region<T>(g, g.wide, blockIdx.x);
+  if (packets.spots.first.row >= g.rows || packets.spots.first.col >= g.cols) return;
+  const float scale = load_scale(g, packets.spots.first);
+  with_narrow_type(g, [&](auto type) { packets.store(g, StaticQuantizer<type.value>(scale)); });
+}
+
 PYTK_DEVICE float decode(uint8_t code, DType type) {
   if (type == DType::int8) return int8_t(code);
   return __half2float(type == DType::e4m3 ? __nv_cvt_fp8_to_halfraw(code, __NV_E4M3)
@@ -188,10 +205,7 @@ __global__ __launch_bounds__(256) void dequantize(const __grid_constant__ Quanti
   follow_previous_kernel();
   const auto packets = load_region<uint8_t>(g, g.narrow, blockIdx.x);
   if (packets.spots.first.row >= g.rows || packets.spots.first.col >= g.cols) return;
-  const Place at = scale_place(g, packets.spots.first);
-  const uint32_t bits =
-      g.scale.type == DType::fp32 ? *address_of<uint32_t>(g.scale, at) : *address_of<uint16_t>(g.scale, at);
-  const float scale = factor_value(bits, g.scale.type);
+  const float scale = load_scale(g, packets.spots.first);
   Packet<T> wide[packets_per_thread];
 #pragma unroll
   for (int i = 0; i < packets_per_thread; ++i) {

@@ -86,6 +86,10 @@ class EarlyFactor {
   uint32_t bits_;
 };
 
+PYTK_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 PYTK_DEVICE void prefetch_factor(const Factors& factors, int batch, int row, int rows) {
   if (!factors.data) return;
   const int64_t offset = factor_index(factors, batch, row, rows) * size_of(factors.type);

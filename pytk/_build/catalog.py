@@ -55,11 +55,20 @@ _MAINLOOPS = {
 # For each w that is not plain, the two loaders. It is decoded to x's type.
 _LOADERS = {
     "nvfp4": "TmaXLoader<tile>, nvfp4::WLoader<tile>",
+    "nvfp4_pieces": "TmaXLoader<tile>, PieceLoader<tile, nvfp4::Pieces>",
     "nvfp4words": "TmaXLoader<tile, KOrder::by_words>, nvfp4::WLoader<tile, KOrder::by_words>",
 } | {
     name: f"TmaXLoader<tile>, PieceLoader<tile, {pieces.weights}>" for name, pieces in _PIECE_FORMATS.items()
 }
+# The steps that a layer's kernel has between its scales and its store.
+_FUSED_STEPS = {
+    "": (),
+    "finishing": ("ChosenActivation", "Residual"),
+    "gated": ("ChosenGate",),
+    "quantizing": ("ChosenGate", "GroupQuantize"),
+}
 _GEMM_HEADERS = (*_PIECE_HEADERS, "formats/pieces/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
+_WIDE_TYPES = {"float32": "float", "float16": "half", "bfloat16": "nv_bfloat16"}
 _LARGE_TILE = 128 * 176  # no smaller one is chosen for a GEMM of many long waves
 
 
@@ -70,6 +79,7 @@ class GemmKernel:
     mainloop: str
     shape: Shape
     w_transposed: bool = False
+    fused: str = ""  # a key of _FUSED_STEPS
 
     @property
     def name(self) -> str:
@@ -78,8 +88,17 @@ class GemmKernel:
             "_swapped" * shape.swapped
             + "_transposed" * self.w_transposed
             + "_twice" * (shape.blocks_per_sm > 1)
+            + f"_{self.fused}" * bool(self.fused)
         )
         return f"gemm_{self.x_type}_{self.w_type}_{self.mainloop}_{shape.tile_m}x{shape.tile_n}{marks}"
+
+    def _scheduler(self) -> str:
+        shape = self.shape
+        is_large = shape.tile_m * shape.tile_n >= _LARGE_TILE
+        scheduler = "DenseScheduler<tile>" if self.fused else "DenseOrGroupedScheduler<tile>"
+        if shape.tile_m <= ONE_TMA_BOX and not (self.fused and is_large):
+            scheduler = f"SplitK<{scheduler}>"
+        return f"Lockstep<StreamK<{scheduler}>>" if is_large else f"StreamK<{scheduler}>"
 
     def source(self, wrapper: str) -> str:
         shape = self.shape
@@ -87,16 +106,14 @@ class GemmKernel:
         types = f"DType::{self.x_type}, DType::{self.x_type if self.w_type in _LOADERS else self.w_type}"
         sizes = f"{shape.tile_m}, {shape.tile_n}, {shape.stages}, {shape.slabs}, {shape.swapped}".lower()
         order = "transposed" if self.w_transposed else "k_major"
-        scheduler = "DenseOrGroupedScheduler<tile>"
-        scheduler = f"SplitK<{scheduler}>" if shape.tile_m <= ONE_TMA_BOX else scheduler
-        scheduler = f"StreamK<{scheduler}>"
-        scheduler = f"Lockstep<{scheduler}>" if shape.tile_m * shape.tile_n >= _LARGE_TILE else scheduler
-        scale = "ScalarScale" if shape.scalars_only else "Scale"
+        order = "gate_up" if "ChosenGate" in _FUSED_STEPS[self.fused] else order
+        steps = ["ScalarScale" if shape.scalars_only else "Scale", *_FUSED_STEPS[self.fused]]
+        store = f"Store<tile, {shape.slots}{', DType::e4m3' * ('GroupQuantize' in steps)}>"
         return f"""
 namespace {self.name} {{
 using tile = Tile<TileShape{{{types}, {sizes}, WOrder::{order}, {shape.blocks_per_sm}}}>;
-using epilogue = Epilogue<tile, {scale}<tile>, Store<tile, {shape.slots}>>;
-using scheduler = {scheduler};
+using epilogue = Epilogue<tile, {"".join(f"{step}<tile>, " for step in steps)}{store}>;
+using scheduler = {self._scheduler()};
 struct gemm : gemm_template<tile, scheduler, {loaders}, {_MAINLOOPS[self.mainloop]}<tile>, epilogue> {{}};
 const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 }}
@@ -112,9 +129,11 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
     files = {
         "e4m3_direct": kernels("e4m3", "e4m3", "direct", shapes.FAST),
         "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", shapes.PROMOTED),
-        "e4m3_scaled": kernels("e4m3", "e4m3", "scaled", shapes.SCALED),
-        "e4m3_scaled_by_copy": kernels("e4m3", "e4m3", "scaled_by_copy", shapes.SCALED_BY_COPY),
-        "e4m3_block_scaled": kernels("e4m3", "e4m3", "block_scaled", shapes.BLOCK_SCALED),
+        "e4m3_scaled": [
+            *kernels("e4m3", "e4m3", "scaled", shapes.SCALED),
+            *kernels("e4m3", "e4m3", "scaled_by_copy", shapes.SCALED_BY_COPY),
+            *kernels("e4m3", "e4m3", "block_scaled", shapes.BLOCK_SCALED),
+        ],
         "int8": kernels("int8", "int8", "direct", shapes.INT8),
     }
     for half in ("fp16", "bf16"):
@@ -127,7 +146,7 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
         for x, (mainloop, tiles) in pieces.gemms.items():
             files.setdefault(f"{x}_pieces", []).extend(kernels(x, w, mainloop, tiles))
     for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
-        files[f"{x}_{w}"] = (
+        files.setdefault("e5m2", []).extend(
             kernels(x, w, "direct", shapes.FEW)
             + kernels(x, w, "promoted", shapes.FEW)
             + kernels(x, w, "scaled", shapes.FEW_SCALED)
@@ -135,8 +154,31 @@ def _gemm_sources() -> dict[str, list[GemmKernel]]:
     return files
 
 
+def _layer_kernels() -> list[GemmKernel]:
+    """Those of pytk.linear. Each scheme has one large tile. A pass over the product serves the rest."""
+    halves = [(half, w) for half in ("fp16", "bf16") for w in ("nvfp4_pieces", "int4_g128")] + [
+        ("bf16", "mxfp4")
+    ]
+    large = [
+        *((x, x, "direct", shapes.T128x256) for x in ("fp16", "bf16")),
+        ("int8", "int8", "direct", shapes.FUSED_INT8),
+        ("e4m3", "e4m3", "promoted", shapes.T128x256),
+        ("e4m3", "e4m3", "scaled_by_copy", shapes.WIDEST_SCALED),
+        *((x, w, "decoded", shapes.FUSED_PIECES) for x, w in halves),
+        *(("e4m3", w, "decoded_promoted", shapes.FUSED_PIECES_FP8) for w in ("int4_g128_fp8", "mxfp4_fp8")),
+    ]
+    # Where x stays in 16 bits no quantiser follows, so a gate in the epilogue saves a few tokens a launch.
+    small = [(x, w, "decoded", shapes.FUSED_PIECES_SMALL) for x, w in halves]
+    small += [(x, x, "direct", shapes.S16x64_TWICE) for x in ("fp16", "bf16")]
+    return [
+        *(GemmKernel(*fields, fused=fused) for fields in large for fused in ("finishing", "gated")),
+        *(GemmKernel(*fields, fused="gated") for fields in small),
+        GemmKernel("e4m3", "e4m3", "scaled_by_copy", shapes.WIDEST_SCALED, fused="quantizing"),
+    ]
+
+
 def _rowwise_source() -> str:
-    by_region = ("quantize_groups", "find_maxima", "quantize_tensor", "dequantize")
+    by_region = ("quantize_groups", "find_maxima", "quantize_tensor", "quantize_static", "dequantize")
     kernels = {name: (f"{name}<T>", 256) for name in by_region}
     kernels |= {f"{name}_nvfp4": (f"nvfp4::{name}<T>", 256) for name in ("quantize", "dequantize")}
     kernels["quantize_blocks"] = ("quantize_blocks<T>", 512)
@@ -144,7 +186,7 @@ def _rowwise_source() -> str:
         kernels[f"quantize_rows_{team}"] = (f"quantize_rows<T, {team}, {threads}>", threads)
     added = [
         (template.replace("<T", f"<{cuda_type}"), f"{name}_{torch_name}", str(threads))
-        for torch_name, cuda_type in (("float32", "float"), ("float16", "half"), ("bfloat16", "nv_bfloat16"))
+        for torch_name, cuda_type in _WIDE_TYPES.items()
         for name, (template, threads) in kernels.items()
         if (name, cuda_type) != ("quantize_rows_1024", "float")
     ]
@@ -153,8 +195,21 @@ def _rowwise_source() -> str:
         (f"nvfp4::decode_rows<DType::fp16, {by_words}>", f"decode_nvfp4{mark}", "nvfp4::decode_threads")
         for by_words, mark in (("false", ""), ("true", "_by_words"))
     ]
+    # The first type is that of the norm's weight, or of the product.
+    added += [
+        (f"{name}<{_WIDE_TYPES[other]}, {_WIDE_TYPES[own]}>", f"{name}_{other}_{own}", "most_row_threads")
+        for name in ("rms_norm", "finish_rows")
+        for own in _WIDE_TYPES
+        for other in dict.fromkeys(("float32", own))
+    ]
+    added.append(("spread_factors", "spread_factors", "spread_threads"))
     return _unit_source(
-        ("formats/nvfp4/decode.cuh", "formats/nvfp4/quantize.cuh", "rowwise/transpose.cuh"),
+        (
+            "formats/nvfp4/decode.cuh",
+            "formats/nvfp4/quantize.cuh",
+            "rowwise/row_pass.cuh",
+            "rowwise/transpose.cuh",
+        ),
         [f'add_kernel<{function}>("{name}", {threads})' for function, name, threads in added],
     )
 
@@ -244,6 +299,7 @@ def builtin_sources() -> dict[str, str]:
     """Source files by name. Each costs seconds before its first kernel, so they are few."""
     sources = {f"gemm_{name}": gemm_source(kernels) for name, kernels in _gemm_sources().items()}
     return sources | {
+        "gemm_layers": gemm_source(_layer_kernels()),
         "rowwise": _rowwise_source(),
         "small_m": _small_m_source(),
         "moe": _moe_source(),

@@ -71,8 +71,8 @@ PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
 PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
 INT8 = [*_COMMON, T64x64, S224x128]
 # The ring of scales takes some shared memory and some registers.
-_WIDEST_SCALED = replace(T128x256, scalars_only=True)
-_SCALED_WIDE = [_WIDEST_SCALED, replace(T128x128, slots=1), T128x64]
+WIDEST_SCALED = replace(T128x256, scalars_only=True)
+_SCALED_WIDE = [WIDEST_SCALED, replace(T128x128, slots=1), T128x64]
 SCALED = [*_SCALED_WIDE, T128x224, T128x160, _swapped(96, 128, stages=6), T64x64_TWICE]
 SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
 SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
@@ -164,6 +164,11 @@ PIECES_FP8 = [
     _decoded(32, 128, stages=3, slabs=2, blocks_per_sm=2),
     _decoded(16, 64, stages=6, slabs=2, blocks_per_sm=2),
 ]
+# With a layer's activation or residual in the epilogue.
+FUSED_INT8 = replace(T128x256, slots=1)  # with more columns at a time, converting the sums would spill
+FUSED_PIECES = _decoded(256, 128, stages=5, slots=2)
+FUSED_PIECES_FP8 = _decoded(256, 128, stages=4, slots=2)
+FUSED_PIECES_SMALL = _decoded(16, 128, stages=3, slabs=4, blocks_per_sm=2)
 
 
 def dense_shapes(x_type: str, promoted: bool, w_transposed: bool) -> list[Shape]:

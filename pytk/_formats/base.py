@@ -11,6 +11,7 @@ from pytk._ops.call import Call, Scale
 from pytk._ops.checks import check_device, check_tensor
 from pytk._ops.gemm import run_call
 from pytk._ops.plain import GROUP
+from pytk._ops.quantize_run import QUANTIZING
 
 
 class Parts(NamedTuple):
@@ -34,6 +35,20 @@ class Parts(NamedTuple):
     def copy_(self, source: "Parts") -> None:
         for name, part in self.present().items():
             part.copy_(getattr(source, name))
+
+
+class Launchable(NamedTuple):
+    """A weight as the binding's layers take it."""
+
+    keywords: Call
+    n: int
+    k: int
+    quantizing: int
+    row_unit: int  # another weight's rows can follow a multiple of this many
+
+
+def plain_launchable(weight: torch.Tensor) -> Launchable:
+    return Launchable({"w": weight}, weight.shape[-2], weight.shape[-1], 0, 1)
 
 
 def as_integers(part: torch.Tensor) -> torch.Tensor:
@@ -139,6 +154,13 @@ class Format(ABC):
         """Both operands' share of a call. x is in floats unless it has a scale."""
         of_x = self.input_keywords(x) if x_scale is None else {"x": self.coded_input(x), "x_scale": x_scale}
         return self.weight_keywords(parts, n, x.shape[-1]) | of_x
+
+    def launchable(self, parts: Parts, n: int, k: int) -> Launchable | None:
+        """None where x must first be gathered into the stored order."""
+        if parts.order is not None:
+            return None
+        quantizing = QUANTIZING[self.activations]
+        return Launchable(self.weight_keywords(parts, n, k), n, k, quantizing, max(self.stored_rows))
 
     def multiply(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, n: int) -> torch.Tensor:
         """`x @ weight.T + bias` in x's type, for two-dimensional x and weight."""

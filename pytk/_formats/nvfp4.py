@@ -73,7 +73,9 @@ class Nvfp4(Format):
         return {
             "w": parts.data,
             "w_scale": parts.scale,
-            "global_scale": _as_columns(parts.global_scale, parts.data.dim()),
+            "global_scale": _as_columns(parts.global_scale, 3)
+            if parts.data.dim() == 3
+            else parts.global_scale,
             "w_format": self.scheme,
             "w_shape": (n, round_up(k, BLOCK)),
         }

@@ -8,6 +8,7 @@ import torch
 import pytk._C as _C
 from pytk._formats import VARIANTS, Parts
 from pytk._linear.product import Product
+from pytk._linear.steps import Finish
 from pytk._moe.activations import check_activation, is_gated
 from pytk._moe.call import HALF_TYPES, check_plain_weight
 from pytk._ops.checks import WIDE_TYPES, check_beside, check_device, check_tensor, check_type
@@ -17,24 +18,13 @@ from pytk._tensor import QuantizedTensor
 
 class LinearCall(NamedTuple):
     product: Product
-    activation: str | None
-    residual: torch.Tensor | None
+    finish: Finish
     out: torch.Tensor | None
-    dtype: torch.dtype  # of the result
-
-    @property
-    def is_one_gemm(self) -> bool:
-        return self.activation is None and self.residual is None
-
-    @property
-    def product_dtype(self) -> torch.dtype:
-        """The steps after the GEMM work in fp32, so the result is rounded to 16 bits only once."""
-        return self.dtype if self.is_one_gemm else torch.float32
 
     def inputs(self) -> list[tuple[str, torch.Tensor]]:
         product = self.product
         named = [("x", product.x), ("x's scale", product.x_scale), ("bias", product.bias)]
-        named += [("residual", self.residual), *(("w", part) for part in product.parts)]
+        named += [("residual", self.finish.residual), *(("w", part) for part in product.parts)]
         return [(name, tensor) for name, tensor in named if isinstance(tensor, torch.Tensor)]
 
 
@@ -75,9 +65,23 @@ def _product(x: Any, w: Any, bias: Any) -> Product:
     return Product(data, scale, bias, None, n, Parts(w, nothing))
 
 
+def own_type(x: torch.Tensor, x_scale: Any, w: Any) -> torch.dtype:
+    """Of the result, where the call names none."""
+    return x.dtype if x_scale is None else torch.float16 if w.dtype == torch.float16 else torch.bfloat16
+
+
+def _narrow_type(out: Any, out_dtype: Any, granularity: Any) -> torch.dtype:
+    if granularity not in ("row", "group"):
+        raise ValueError(f'out_granularity must be None, "row" or "group"; got {granularity!r}')
+    if out is not None:
+        raise TypeError("out must be None with an out_granularity, since the result is (data, scale)")
+    check_type("out_dtype", narrow := out_dtype or torch.float8_e4m3fn, tuple(LARGEST))
+    return narrow
+
+
 def checked_call(
     x: Any, w: Any, bias: Any = None, *, activation: Any = None, residual: Any = None, out: Any = None,
-    out_dtype: Any = None,
+    out_dtype: Any = None, out_granularity: Any = None,
 ) -> LinearCall:  # fmt: skip
     """It takes pytk.linear's arguments."""
     product = _product(x, w, bias)
@@ -89,12 +93,17 @@ def checked_call(
         width //= 1 + is_gated(activation)
     for name, tensor in ("residual", residual), ("out", out):
         check_beside(name, tensor, WIDE_TYPES, (*x.shape[:-1], width), x)
+    own = own_type(x, product.x_scale, w)
+    if out_granularity is not None:
+        narrow = _narrow_type(out, out_dtype, out_granularity)
+        return LinearCall(product, Finish(own, activation, residual, narrow, out_granularity), None)
     if out_dtype is not None:
         check_type("out_dtype", out_dtype, WIDE_TYPES)
         if out is not None and out.dtype != out_dtype:
             raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; they must agree")
-    own = x.dtype if product.x_scale is None else w.dtype if w.dtype in HALF_TYPES else torch.bfloat16
-    call = LinearCall(product, activation, residual, out, (out_dtype or own) if out is None else out.dtype)
+    call = LinearCall(
+        product, Finish((out_dtype or own) if out is None else out.dtype, activation, residual), out
+    )
     if out is not None and not torch.compiler.is_compiling():
         _check_out(call, out)
     return call
@@ -106,7 +115,7 @@ def _check_out(call: LinearCall, out: torch.Tensor) -> None:
     inputs = call.inputs()
     if _C._are_plain_tensors([out, *(tensor for _, tensor in inputs)]):
         # Each element of a residual that is `out` itself is read before it is written.
-        in_place = call.residual is not None and _are_one_view(call.residual, out)
+        in_place = (residual := call.finish.residual) is not None and _are_one_view(residual, out)
         _C._check_out(out, [(name, t) for name, t in inputs if not (in_place and name == "residual")])
 
 

@@ -1,17 +1,24 @@
 """pytk.linear."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from pytk._linear.call import LinearCall, checked_call
-from pytk._moe.activations import activate
-from pytk._ops.call import CALL_MAKERS, Call, Scale
-from pytk._ops.explain import EXPLAINERS, Explanation, explain_call
+import pytk._C as _C
+from pytk._linear.call import LinearCall, checked_call, own_type
+from pytk._linear.explain import explain_linear, gemm_call
+from pytk._linear.steps import Result, run_steps
+from pytk._moe.activations import KINDS
+from pytk._ops.call import CALL_MAKERS, Scale
+from pytk._ops.explain import EXPLAINERS
 from pytk._ops.gemm import run_call
+from pytk._ops.quantize_run import QUANTIZING
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.frozen import RefuseTraining
+from pytk._tensor.tensor import launchable
+
+_NAMES = str, type(None)
 
 
 def linear(
@@ -23,7 +30,8 @@ def linear(
     residual: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> torch.Tensor:
+    out_granularity: str | None = None,
+) -> Result:
     """Computes `activation(x @ w.T + bias) + residual`.
 
     Args:
@@ -38,18 +46,47 @@ def linear(
         out: fp32, bf16 or fp16. It is allocated if absent, and returned.
         out_dtype: the type of an allocated `out`. By default it is x's, or for a quantised x, fp16 if w
             stands for that and otherwise bf16.
+        out_granularity: "row" or "group". The result is then quantised for the next layer, and returned as
+            `(data, scale)`. `out_dtype` is that of the data, e4m3 by default.
     """
-    call = checked_call(x, w, bias, activation=activation, residual=residual, out=out, out_dtype=out_dtype)
-    if out is not None and call.is_one_gemm and not _is_recorded(call, w, out):
-        return run_call(call.product.keywords() | {"out": out})
-    result = call.product.run(call.product_dtype)
-    if activation is not None:
-        result = activate(result, activation, False)
-    if residual is not None:
-        result = result + residual
-    if isinstance(w, QuantizedTensor) and torch.is_grad_enabled() and w.requires_grad:
-        result = RefuseTraining.apply(result, w, w._store.name)
-    return result.to(call.dtype) if out is None else out.copy_(result)
+    if not is_dynamo_compiling():
+        result = _as_it_came(x, w, bias, activation, residual, out, out_dtype, out_granularity)
+        if result is not None:
+            return result
+    call = checked_call(
+        x, w, bias, activation=activation, residual=residual, out=out, out_dtype=out_dtype,
+        out_granularity=out_granularity,
+    )  # fmt: skip
+    product, finish, _ = call
+    is_recorded = _is_recorded(call, w) or (out is not None and _is_recorded(call, out))
+    if finish.is_idle and out is not None and not is_recorded:
+        return run_call(product.keywords() | {"out": out})
+    if finish.is_idle or is_recorded:
+        result = product.run(finish.product_dtype)
+        if isinstance(w, QuantizedTensor) and torch.is_grad_enabled() and w.requires_grad:
+            result = RefuseTraining.apply(result, w, w._store.name)
+        result = finish.apply(result)
+    else:
+        result = run_steps([product], finish)
+    return result if out is None else out.copy_(result)
+
+
+def _as_it_came(
+    x: Any, w: Any, bias: Any, activation: Any, residual: Any, out: Any, dtype: Any, granularity: Any
+) -> Result:
+    """The whole call in the binding, or None for arguments that are wrong or must be prepared."""
+    scale = narrow = None
+    if type(x) is tuple and len(x) == 2 and x[1] is not None:
+        x, scale = x
+    names_are_plain = type(activation) in _NAMES and type(granularity) in _NAMES
+    if not (names_are_plain and isinstance(x, torch.Tensor) and (weight := launchable(w))):
+        return None
+    if granularity is not None:
+        narrow, dtype = dtype or torch.float8_e4m3fn, None
+    if dtype is None:
+        dtype = out.dtype if isinstance(out, torch.Tensor) else own_type(x, scale, w)
+    kind, quantizing = KINDS.get(activation), QUANTIZING.get(granularity)
+    return _C._linear(x, (weight,), (bias,), scale, kind, residual, out, dtype, narrow, quantizing)
 
 
 def _is_recorded(call: LinearCall, *others: torch.Tensor) -> bool:
@@ -57,47 +94,4 @@ def _is_recorded(call: LinearCall, *others: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and any(t.requires_grad for t in (*others, *(t for _, t in call.inputs())))
 
 
-def _unfilled(like: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-
-
-def _with_output(call: LinearCall, keywords: Call) -> Call:
-    is_written = call.out is not None and call.is_one_gemm
-    return keywords | ({"out": call.out} if is_written else {"out_dtype": call.product_dtype})
-
-
-def _gemm_call(*args: Any, **kwargs: Any) -> Call:
-    call = checked_call(*args, **kwargs)
-    return _with_output(call, call.product.keywords())
-
-
-def _explain(*args: Any, **kwargs: Any) -> Explanation:
-    """What the format makes of x is found on the meta device, so nothing is launched."""
-    call = checked_call(*args, **kwargs)
-    x, x_scale, _, _, n, parts = product = call.product
-    meta = _unfilled(x, "meta")
-    order = None if parts.order is None else _unfilled(parts.order, "meta")
-    keywords = product._replace(x=meta, parts=parts._replace(order=order)).keywords()
-    made, reasons = keywords["x"], {}
-    keywords["x"] = x if made is meta else _unfilled(made, x.device)
-    if x_scale is None and "x_scale" in keywords:
-        keywords["x_scale"] = _unfilled(keywords["x_scale"], x.device)
-    if made is not meta:
-        steps = {
-            "gathered by g_idx": order is not None,
-            f"padded to K = {made.shape[-1]}": made.shape != x.shape,
-            f"{'quantised' if made.element_size() == 1 else 'rounded'} to {made.dtype}": made.dtype
-            != x.dtype,
-        }
-        reasons["x"] = "it is " + " and ".join(step for step, is_taken in steps.items() if is_taken)
-    gemm = explain_call(_with_output(call, keywords))
-    if gemm.kernel is None:
-        return gemm
-    if not call.is_one_gemm:
-        after = " and ".join(name for name in ("activation", "residual") if getattr(call, name) is not None)
-        workspace = gemm.workspace + x.shape[:-1].numel() * n * call.product_dtype.itemsize
-        gemm = replace(gemm, path=f"{gemm.path}, then the {after} in torch", workspace=workspace)
-    return replace(gemm, copies=reasons | gemm.copies)
-
-
-CALL_MAKERS[linear], EXPLAINERS[linear] = _gemm_call, _explain
+CALL_MAKERS[linear], EXPLAINERS[linear] = gemm_call, explain_linear

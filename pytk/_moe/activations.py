@@ -46,7 +46,7 @@ ACTIVATIONS: dict[str, tuple[_Curve, _Curve | None]] = {
     "geglu": (_gelu("tanh"), _SAME),
     "swiglu_clamped": (_CLAMPED_GATE, _CLAMPED_UP),
 }
-KINDS = {name: kind for kind, name in enumerate(ACTIVATIONS, 1)}
+KINDS = {name: kind for kind, name in enumerate([None, *ACTIVATIONS])}
 
 
 def check_activation(activation: object) -> None:

@@ -12,7 +12,7 @@ from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import values_of_parts
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-MOST_PAIRS = 2**30
+MOST_PAIRS = _C._max_pairs
 
 
 class Experts(NamedTuple):

@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
+from pytk._moe.activations import KINDS
 from pytk._moe.backward import moe_backward
 from pytk._moe.call import MoeCall, check_out_memory, checked_call
 from pytk._moe.run import explain_moe, run_moe
@@ -12,6 +14,7 @@ from pytk._ops.checks import needs_dispatcher
 from pytk._ops.explain import EXPLAINERS
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.frozen import RefuseTraining
+from pytk._tensor.tensor import launchable
 
 _EXPERTS = "Tensor {0}, Tensor? {0}_scale, Tensor? {0}_global_scale, Tensor? {0}_bias, str? {0}_scheme, "
 _EXPERTS += "SymInt {0}_n, SymInt {0}_k"
@@ -75,6 +78,13 @@ def moe(
         expert_map: int32. It takes each id to an expert of these weights, or to -1.
         interleaved: the gate's rows and the up projection's take turns, as in gpt-oss.
     """
+    if not is_dynamo_compiling() and type(activation) is str:
+        result = _C._moe(
+            x, launchable(gate_up), launchable(down), expert_ids, expert_weights, out, KINDS.get(activation),
+            gate_up_bias, down_bias, expert_map, interleaved,
+        )  # fmt: skip
+        if result is not None:
+            return result
     call = checked_call(
         x, gate_up, down, expert_ids, expert_weights, out, activation=activation, gate_up_bias=gate_up_bias,
         down_bias=down_bias, expert_map=expert_map, interleaved=interleaved,

@@ -6,24 +6,16 @@ import torch
 
 import pytk._C as _C
 from pytk._formats import VARIANTS
+from pytk._formats.base import Launchable, plain_launchable
 from pytk._moe.activations import KINDS, activate
 from pytk._moe.call import Experts, MoeCall
-from pytk._ops.call import Call
 from pytk._ops.explain import Explanation, explain_config
 from pytk._ops.gemm import gemm
 from pytk._ops.quantize_run import on_hopper
 from pytk._ops.run import with_copies
 
-# In the order of the binding's MoePath and Quantizing.
+# In the order of the binding's MoePath.
 PATHS = "few tokens", "gathered", "fused", "general"
-_QUANTIZING = {None: 0, "row": 1, "group": 2}
-
-
-class _Product(NamedTuple):
-    keywords: Call
-    n: int
-    k: int
-    quantizing: int
 
 
 class Launch(NamedTuple):
@@ -32,28 +24,27 @@ class Launch(NamedTuple):
     weights: torch.Tensor
     map: torch.Tensor | None
     out: torch.Tensor
-    first: _Product
-    second: _Product
+    first: Launchable
+    second: Launchable
     activation: int
     interleaved: bool
     path: int | None
 
 
-def _product(experts: Experts, x: torch.Tensor) -> _Product:
-    """The binding replaces x, which only stands in."""
+def _product(experts: Experts) -> Launchable:
     if experts.scheme is None:
-        return _Product({"x": x, "w": experts.data, "bias": experts.bias}, experts.n, experts.k, 0)
-    format = VARIANTS[experts.scheme]
-    keywords = format.weight_keywords(experts.parts, experts.n, experts.k) | {"x": x, "bias": experts.bias}
-    return _Product(keywords, experts.n, experts.k, _QUANTIZING[format.activations])
+        weight: Any = plain_launchable(experts.data)
+    else:
+        weight = VARIANTS[experts.scheme].launchable(experts.parts, experts.n, experts.k)
+    return weight._replace(keywords=weight.keywords | {"bias": experts.bias})
 
 
 def _launch_of(call: MoeCall, out: torch.Tensor, path: str | None) -> Launch:
     x = call.x.bfloat16() if call.x.dtype == torch.float32 else call.x.resolve_neg()
     expert_map = None if call.map is None else call.map.resolve_neg()
     return Launch(
-        x, call.ids.resolve_neg(), call.weights.resolve_neg(), expert_map, out, _product(call.first, x),
-        _product(call.second, x), KINDS[call.activation], call.interleaved,
+        x, call.ids.resolve_neg(), call.weights.resolve_neg(), expert_map, out, _product(call.first),
+        _product(call.second), KINDS[call.activation], call.interleaved,
         None if path is None else PATHS.index(path),
     )  # fmt: skip
 

@@ -26,9 +26,8 @@ class Explanation:
     stream_k: bool = False  # whether the blocks share the K of the last wave's tiles
     workspace: int = 0  # bytes that the call takes from torch's allocator while it runs
     tuned: bool = False  # whether pytk.tune chose the kernel
-    launches: tuple[
-        str, ...
-    ] = ()  # the kernels of `moe` or `route`, whose first GEMM the fields above describe
+    # The kernels of `linear`, `moe` or `route`, whose first GEMM the fields above describe.
+    launches: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = {"path": self.path}

@@ -1,5 +1,8 @@
 """pytk.quantize and pytk.dequantize: the checks and the torch.library ops."""
 
+import math
+from typing import Any
+
 import torch
 
 from pytk._ops import quantize_run
@@ -15,6 +18,13 @@ def _quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[to
     return quantize_run.quantize(t, dtype, granularity)
 
 
+@torch.library.custom_op("pytk::quantize_static", mutates_args=())
+def _quantize_static(
+    t: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, granularity: str | None
+) -> torch.Tensor:
+    return quantize_run.quantize_static(t, *read_granularity(t, scale, granularity), dtype)
+
+
 @torch.library.custom_op("pytk::dequantize", mutates_args=())
 def _dequantize(
     data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, granularity: str | None = None
@@ -23,31 +33,58 @@ def _dequantize(
 
 
 _quantize.register_fake(empty_results)
+_quantize_static.register_fake(lambda t, scale, dtype, granularity: t.new_empty(t.shape, dtype=dtype))
 _dequantize.register_fake(
     lambda data, scale, dtype, granularity=None: data.new_empty(data.shape, dtype=dtype)
 )
 refuse_backward(_quantize, "pytk.quantize")
+refuse_backward(_quantize_static, "pytk.quantize")
 refuse_backward(_dequantize, "pytk.dequantize")
 
 
-def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[torch.Tensor, torch.Tensor]:
+def check_quantizing(name: str, t: torch.Tensor, dtype: Any, granularity: Any) -> None:
+    check_type("dtype", dtype, tuple(LARGEST))
+    check_granularity("granularity", granularity)
+    if t.dim() < (least := GRANULARITIES[granularity]):
+        raise ValueError(f"{name} has shape {list(t.shape)}; {granularity} scales need {least} dimensions")
+
+
+def _by_given_scale(
+    t: torch.Tensor, dtype: torch.dtype, granularity: str | None, given: torch.Tensor | float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    check_quantizing("t", t, dtype, "tensor" if granularity is None else granularity)
+    scale = scale_as_tensor("scale", given, t)
+    if not isinstance(given, torch.Tensor) and not 0 < given < math.inf:
+        raise ValueError(f"scale must be positive and finite; got {given!r}")
+    if needs_dispatcher("pytk.quantize", t, scale):
+        return torch.ops.pytk.quantize_static(t, scale, dtype, granularity), scale
+    return quantize_run.quantize_static(t, *read_granularity(t, scale, granularity), dtype), scale
+
+
+def quantize(
+    t: torch.Tensor,
+    dtype: torch.dtype,
+    granularity: str | None = None,
+    *,
+    scale: torch.Tensor | float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns `(data, scale)`, where `data * scale` is close to `t`. The GEMMs take both as they are.
 
     Args:
         t: fp32, bf16 or fp16, with K last.
         dtype: e4m3, e5m2 or int8.
         granularity: one scale for the "tensor", each "row", each 1 x 128 "group" or each 128 x 128 "block".
+        scale: static scales, which are returned as they are. Values beyond their range saturate. Their shape
+            says their kind, as in `dequantize`, so `granularity` may be left out.
 
-    A scale is fp32: its values' largest magnitude over the type's (448, 57344 or 127), and at least 2^-126.
-    Where they include a NaN or an infinity, the scale is NaN and the data are zero.
+    A scale that it finds is fp32: its values' largest magnitude over the type's (448, 57344 or 127), and at
+    least 2^-126. Where they include a NaN or an infinity, the scale is NaN and the data are zero.
     """
     check_tensor("t", t, WIDE_TYPES)
-    check_type("dtype", dtype, tuple(LARGEST))
-    check_granularity("granularity", granularity)
-    if t.dim() < GRANULARITIES[granularity]:
-        raise ValueError(
-            f"t has shape {list(t.shape)}; {granularity} scales need {GRANULARITIES[granularity]} dimensions"
-        )
+    if scale is not None:
+        return _by_given_scale(t, dtype, granularity, scale)
+    check_quantizing("t", t, dtype, granularity)
+    assert granularity is not None
     if needs_dispatcher("pytk.quantize", t):
         return torch.ops.pytk.quantize(t, dtype, granularity)
     return quantize_run.quantize(t, dtype, granularity)

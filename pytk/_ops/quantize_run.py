@@ -10,6 +10,8 @@ from pytk._ops.plain import GROUP, round_to, spread, warn_if_accelerator
 
 # The fewest dimensions that each needs.
 GRANULARITIES = {"tensor": 0, "row": 1, "group": 1, "block": 2}
+# Those that a layer's kernels apply to rows, as the binding's Quantizing numbers them.
+QUANTIZING = {None: 0, "row": 1, "group": 2}
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 _SMALLEST_SCALE = 2.0**-126
 
@@ -102,6 +104,24 @@ def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[tor
     else:
         _plain_quantize(wide, narrow, scales, granularity)
     return data, scale
+
+
+def quantize_static(
+    t: torch.Tensor, granularity: str, scale: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    data = t.new_empty(t.shape, dtype=dtype)
+    if t.numel() == 0:
+        return data
+    runs_kernel = on_hopper("t", t) & on_hopper("scale", scale)
+    wide, narrow, scales = _as_matrices(t.detach(), data, scale.detach(), granularity)
+    if runs_kernel:
+        _C._quantize_static(wide, narrow, scales, granularity)
+    else:
+        quotient = (wide.float() / spread(scales.float(), *wide.shape[1:])).clamp(
+            -LARGEST[dtype], LARGEST[dtype]
+        )
+        narrow.copy_(round_to(quotient.nan_to_num().round() if dtype == torch.int8 else quotient, dtype))
+    return data
 
 
 def dequantize(data: torch.Tensor, granularity: str, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pytk._formats import VARIANTS, Format, Parts
-from pytk._formats.base import has_row_factors, matrices
+from pytk._formats.base import Launchable, has_row_factors, matrices
 from pytk._ops.checks import WIDE_TYPES, check_tensor
 
 FLOAT_TYPES = (*WIDE_TYPES, torch.float64)
@@ -72,6 +72,17 @@ class Store:
     def dense_shape(self) -> tuple[int, ...]:
         """Of the contiguous tensor that views are taken of."""
         return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
+
+    def launchable(self) -> Launchable | None:
+        """Every warm call asks, so the answer is kept until the store has other tensors."""
+        kept = self.__dict__.get("_launchable")
+        if kept is None or kept[0] is not self.parts:
+            kept = self._launchable = self.parts, self.format.launchable(self.parts, *self.shape[-2:])
+        return kept[1]
+
+    def set_part(self, name: str, part: torch.Tensor) -> None:
+        self.parts = self.parts._replace(**{name: part})
+        self.__dict__.pop("_launchable", None)  # it would keep the old tensor's memory
 
     def map(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "Store":
         with lasting():

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pytk._formats import VARIANTS, Parts, format_named, format_of_parts
-from pytk._formats.base import as_integers
+from pytk._formats.base import Launchable, as_integers, plain_launchable
 from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, scale_as_tensor
 from pytk._ops.coded import CodedTensor
 from pytk._ops.nvfp4.layouts import CODE_TYPES
@@ -25,7 +25,7 @@ def _part(name: str) -> property:
     index = Parts._fields.index(name)
 
     def replace_part(self: "QuantizedTensor", part: torch.Tensor) -> None:
-        self._store.parts = self._store.parts._replace(**{name: part})
+        self._store.set_part(name, part)
 
     return property(lambda self: self._store.parts[index], replace_part)
 
@@ -309,6 +309,19 @@ class QuantizedTensor(CodedTensor):
         parts = {name: as_integers(part) for name, part in store.parts.present().items()}
         facts = store.format.key, store.shape, store.transposed, store.name, self.dtype, _is_parameter(self)
         return _rebuild_quantized_tensor, (_PICKLE_VERSION, parts, *facts)
+
+
+def launchable(weight: Any) -> Launchable | None:
+    """A weight that the binding may be tried on before any check. Views and trainable codes are not."""
+    if type(weight) is not QuantizedTensor:
+        is_matrix = isinstance(weight, torch.Tensor) and not weight.is_nested and weight.dim() > 1
+        return plain_launchable(weight) if is_matrix else None
+    store = weight._store
+    *_, n, k = store.shape
+    strides = ((n * k, 1, n) if store.transposed else (n * k, k, 1))[-len(store.shape) :]
+    if type(store) is not Store or weight.shape != store.shape or weight.stride() != strides:
+        return None
+    return None if weight.requires_grad and torch.is_grad_enabled() else store.launchable()
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

@@ -1,11 +1,13 @@
 """What every quantised layer does, whichever class it was made from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+import pytk._C as _C
 from pytk._formats import VARIANTS, Format
 from pytk._linear.product import layer_product
 from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, check_type
@@ -40,6 +42,19 @@ def _stored(name: str) -> Any:
     return property(part, write)
 
 
+class Projections:
+    """Stands in for an input that some layers have been applied to already, in one GEMM."""
+
+    def __init__(self, shape: torch.Size, layers: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+        self.shape, self.layers, self.results = shape, layers, results
+
+    def of(self, layer: Any) -> torch.Tensor:
+        for known, result in zip(self.layers, self.results, strict=True):
+            if known is layer:
+                return result
+        raise RuntimeError("a fused module's layer was replaced during its forward")
+
+
 class QuantizedLayer(torch.nn.Module):
     weight: Any
     bias: Any
@@ -60,7 +75,19 @@ class QuantizedLayer(torch.nn.Module):
     _hf_quantized_needs_local_tp = True
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if isinstance(input, Projections):
+            return input.of(self)
         weight: Any = self._parameters.get("weight")
+        is_plain = type(weight) is QuantizedTensor and self._adds_bias and not self._shard
+        if is_plain and not (
+            is_dynamo_compiling() or weight.requires_grad or torch.is_autocast_enabled("cuda")
+        ):
+            out = _C._linear(input, (weight._store.launchable(),), (self.bias,))
+            if out is not None:
+                return out
+        return self._checked_forward(input, weight)
+
+    def _checked_forward(self, input: torch.Tensor, weight: Any) -> torch.Tensor:
         given = weight
         if type(weight) is not QuantizedTensor:
             weight = self._quantized_for_one_call(given := self.weight)

@@ -12,24 +12,25 @@ from moe_oracle import GATED, UNGATED
 import pytk
 
 every_scheme = pytest.mark.parametrize("scheme", [None, *ALL_SCHEMES])
-N, K = 72, 200
+N, K = 72, 208
 
 
 def drawn(*shape, device, dtype=torch.bfloat16):
     return torch.randn(shape).to(device, dtype)
 
 
-def made(scheme, device, dtype=torch.bfloat16):
+def made(scheme, device, dtype=torch.bfloat16, k=K):
     """A weight, and the values that it should hold."""
-    w = drawn(N, K, device=device, dtype=dtype) / 4
+    w = drawn(N, k, device=device, dtype=dtype) / 4
     return (pytk.quantize_weight(w, scheme), stored_weight(w, scheme)) if scheme else (w, oracle.values(w))
 
 
 @every_scheme
-def test_any_leading_dimensions_and_views(scheme, device):
+@pytest.mark.parametrize("k", [200, K])
+def test_any_leading_dimensions_and_views(scheme, k, device):
     for dtype, leading in (torch.bfloat16, (2, 9)), (torch.float16, ()), (torch.bfloat16, (3, 0)):
-        (w, values), bias = made(scheme, device, dtype), drawn(N, device=device, dtype=dtype)
-        x = drawn(*leading, 2 * K, device=device, dtype=dtype)[..., ::2]
+        (w, values), bias = made(scheme, device, dtype, k), drawn(N, device=device, dtype=dtype)
+        x = drawn(*leading, 2 * k, device=device, dtype=dtype)[..., ::2]
         out = pytk.linear(x, w, bias)
         assert out.shape == (*leading, N)
         if x.numel():
@@ -161,8 +162,33 @@ def test_explain(scheme):
     x, w = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta") for rows in (256, 1024))
     w = pytk.quantize_weight(w, scheme) if scheme else w
     alone, gated = (pytk.explain(pytk.linear, x, w, activation=name) for name in (None, "swiglu"))
-    assert alone.kernel and ("x" in alone.copies) == (scheme not in (None, *WITH_16_BIT_INPUT))
-    assert "then the activation in torch" in gated.path and gated.workspace >= 256 * 1024 * 4
+    assert alone.launches[-1] == alone.kernel and len(alone.launches) == 1 + (
+        scheme not in (None, *WITH_16_BIT_INPUT)
+    )
+    assert gated.launches[-1] == "finish_rows_float32_bfloat16" and gated.workspace >= 256 * 1024 * 4
+    uneven = pytk.explain(pytk.linear, x.view(4, 64, -1)[:, :50], w, activation="swiglu")
+    assert uneven.kernel and "then the activation in separate calls" in uneven.path
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8", "fp8-block", "int4"])
+@pytest.mark.parametrize("granularity", ["row", "group"])
+def test_a_result_that_is_quantised_for_the_next_layer(scheme, granularity, device):
+    x, floats = drawn(2, 5, 208, device=device), drawn(608, 208, device=device) / 8
+    w = pytk.quantize_weight(floats, scheme) if scheme else floats
+    for options in (
+        {},
+        {"activation": "swiglu"},
+        {"activation": "gelu", "residual": drawn(2, 5, 608, device=device)},
+    ):
+
+        def call(options=options):
+            return pytk.linear(x, w, out_granularity=granularity, **options)
+
+        expected = pytk.quantize(pytk.linear(x, w, **options), E4M3, granularity)
+        torch.compiler.reset()
+        for data, scale in call(), torch.compile(call, fullgraph=True, backend="aot_eager")():
+            assert torch.equal(bits(data), bits(expected[0])) and torch.equal(scale, expected[1])
+            assert scale.stride() == expected[1].stride()
 
 
 def test_explain_and_tune_write_nothing(device):
@@ -179,7 +205,7 @@ def test_misuse_is_named_and_leaves_out_alone(device):
     pair, groups = (pytk.quantize(x, E4M3, kind) for kind in ("row", "group"))
     odd, stack = (pytk.quantize_weight(w, "int4") for w in (plain[:71], plain[None]))
     for message, changes in {
-        r"so x must be \[..., 200\]": {"x": drawn(5, 208, device=device)},
+        r"so x must be \[..., 208\]": {"x": drawn(5, 224, device=device)},
         "x's dtype must be": {"x": x.double()},
         "x must be a torch.Tensor": {"x": None},
         "w must be a torch.Tensor": {"w": None},
@@ -201,6 +227,9 @@ def test_misuse_is_named_and_leaves_out_alone(device):
         r"residual must have shape \[5, 72\]": {"residual": x[0, :N]},
         "they must agree": {"out_dtype": torch.float16},
         "out_dtype must be one of": {"out_dtype": torch.int32},
+        "out_granularity must be": {"out": None, "out_granularity": "tensor"},
+        "out must be None with an out_granularity": {"out_granularity": "row"},
+        "one of torch.float8_e4m3fn": {"out": None, "out_granularity": "row", "out_dtype": torch.float16},
         "out.*bias": {"bias": out[0], "activation": "relu"},
         "out.*residual": {"residual": out[:1].expand(5, N)},
     }.items():

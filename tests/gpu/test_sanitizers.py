@@ -121,6 +121,26 @@ def test_exact_size_scales_and_the_quantisers(tool):
 
 
 @every_tool
+def test_layers_and_norms(tool):
+    assert_clean(
+        tool,
+        """
+        from every_kernel import FUSED_CALLS
+        # racecheck is slow, so it takes one kernel for each loader and step.
+        for fused in FUSED_CALLS[4::11] if TOOL == "racecheck" else FUSED_CALLS:
+            x, w, bias, options = fused.arguments("cuda")
+            pytk.linear(x, w, bias, **options)
+        for cols, granularity in itertools.product((333, 2048, 17000), ("row", "group")):
+            x = torch.randn(3, cols).bfloat16().cuda()
+            pytk.rms_norm_quantize(x, x[0].clone(), 1e-6, torch.int8, granularity, residual=x)
+            pytk.quantize(x, torch.int8, scale=torch.ones(3, 1).cuda())
+            w = torch.randn(2 * cols, 16).to(x)
+            pytk.linear(w[:3], w, activation="geglu", residual=x, out_granularity=granularity)
+        """,
+    )
+
+
+@every_tool
 def test_nvfp4(tool):
     assert_clean(
         tool,

@@ -21,6 +21,7 @@ LAYERS = [
     "",
     "_models",
     "nn",
+    "_linear",
     "_moe",
     "_tensor",
     "_formats",

@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from every_kernel import (
+    FUSED_CALLS,
     NVFP4_X_TYPES,
     PAIRINGS,
     PIECES,
@@ -133,6 +134,8 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
         x, ids, weights = (tensor.to("meta") for tensor in layer.inputs(300, 3))
         call = checked_call(x, layer.gate_up.to("meta"), layer.down.to("meta"), ids, weights)
         reached |= {explain_moe(call, path).kernel for path in ("gathered", "fused")}
+    for x, w, bias, options in (fused.arguments("meta") for fused in FUSED_CALLS):
+        reached.add(pytk.explain(pytk.linear, x, w, bias, **options).kernel)
     assert reached == {name for name in _C._kernel_names() if name.startswith(("gemm", "skinny", "gemv"))}
 
 

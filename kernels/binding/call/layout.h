@@ -25,12 +25,13 @@ struct OperandLayout {
   KScales k_scales;  // for the main loop
 };
 
-// What only the fused first GEMM of a mixture of experts has.
-struct ExpertsLayout {
+// What only a layer's GEMM has, where it does more than multiply.
+struct FusedLayout {
   const int32_t* source_rows;
   ActivationKind activation;
   float* out_scales;
   int64_t out_group_stride;
+  StridedMatrices residual;
 };
 
 struct GemmLayout {
@@ -42,7 +43,7 @@ struct GemmLayout {
   Factors bias, out_scale;
   AddendParams addend;
   Groups groups;
-  ExpertsLayout experts;
+  FusedLayout fused;
   char* workspace;  // set once a config is chosen
   // Until these are made, the fields above are good only for planning.
   Copies copies;

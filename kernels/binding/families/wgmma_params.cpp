@@ -141,6 +141,14 @@ ScaleParams scale_params(const Launch& launch) {
 
 AddendParams addend_params(const Launch& launch) { return launch.layout.addend; }
 
+ChosenActivationParams activation_params(const Launch& launch) { return {launch.layout.fused.activation}; }
+
+ResidualParams residual_params(const Launch& launch) { return {launch.layout.fused.residual}; }
+
+GroupQuantizeParams group_quantize_params(const Launch& launch) {
+  return {launch.layout.fused.out_scales, launch.layout.fused.out_group_stride};
+}
+
 StoreParams store_params(const Launch& launch, StoreParams::Maps& maps) {
   const Workload& work = launch.work;
   const GemmTraits& traits = launch.traits;
@@ -163,7 +171,8 @@ StoreParams store_params(const Launch& launch, StoreParams::Maps& maps) {
 
 const bool added = add_params<shape_params, stream_k_params<grouped_params>, tma_x_params, tma_w_params,
                               scale_params, store_params, k_scales_params, tma_k_scales_params,
-                              stream_k_params<dense_params>, addend_params, dense_params, grouped_params>();
+                              stream_k_params<dense_params>, addend_params, dense_params, grouped_params,
+                              activation_params, residual_params, group_quantize_params>();
 
 }  // namespace
 

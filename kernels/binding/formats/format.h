@@ -15,7 +15,8 @@ struct FormatFacts {
   double bytes_per_value;  // with its scales; 0 where the tensor's type says
   // The kernels' decoding leaves values this many times too small. It takes the place of a scale of x.
   float decoding_factor;
-  DType quantized_x_type = DType::other;  // where that is not the type of w's tensor
+  DType quantized_x_type = DType::other;   // where that is not the type of w's tensor
+  int record_codes = 0, record_bytes = 0;  // as in PieceFacts, if it has a variant in pieces
 };
 
 // Making one adds it to those that `named` finds.

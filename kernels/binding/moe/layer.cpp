@@ -4,17 +4,8 @@
 
 #include "binding/errors.h"
 #include "binding/formats/format.h"
-#include "binding/planner/launch.h"
-#include "binding/planner/planner.h"
-#include "binding/rowwise/quantize.h"
-#include "binding/runtime/builtin.h"
 
 namespace pytk {
-
-DType Product::x_type(DType tokens) const {
-  const DType of_format = call.w.format->quantized_x_type;
-  return quantizing == Quantizing::none ? tokens : of_format == DType::other ? call.w.data.type : of_format;
-}
 
 Choices MoeCall::choices() const {
   return {.ids = ids.data,
@@ -39,42 +30,6 @@ double MoeCall::expected_pairs() const {
 
 double MoeCall::expected_experts() const {
   return experts() * (1 - std::pow(1 - std::min(1., double(top_k()) / id_count()), tokens()));
-}
-
-Tensor view_of(const void* data, DType type, const Dims& sizes, const Dims& strides) {
-  return {.name = "the workspace",
-          .keyword = "",
-          .data = static_cast<char*>(const_cast<void*>(data)),
-          .type = type,
-          .sizes = sizes,
-          .strides = strides};
-}
-
-StridedMatrices as_matrix(const Tensor& tensor) { return strided_matrices(as_batch(tensor)); }
-
-Tensor Launcher::matrix(int64_t rows, int64_t cols, DType type) {
-  const int64_t pitch = ceil_div<int64_t>(cols, row_padding) * row_padding;
-  const Tensor tensor = view_of(workspace_ + used_, type, {rows, cols}, {pitch, 1});
-  used_ += ceil_div<int64_t>(rows * pitch * size_of(type), 256) * 256;
-  workspace_bytes = std::max(workspace_bytes, used_);
-  return tensor;
-}
-
-void Launcher::kernel(const std::string& name, const LaunchShape& shape, const void* globals) {
-  if (device_) return builtin_kernel(name).launch(*device_, stream_, shape, globals);
-  kernels.push_back(name);
-}
-
-void Launcher::gemm(GemmLayout& layout, const Workload& work) {
-  const Config config = choose(work, machine, builtin_kernels());
-  if (device_) return launch_gemm(*device_, stream_, layout, config);
-  kernels.push_back(config.kernel->info.name);
-  gemms.push_back(config);
-}
-
-void Launcher::quantize_groups(const Tensor& wide, const Tensor& narrow, const Tensor& scales) {
-  if (!device_) return kernels.push_back(text("quantize_groups_", torch_name(wide.type)));
-  launch_quantize(*device_, stream_, {as_batch(wide), as_batch(narrow), as_batch(scales), 1}, "group", {});
 }
 
 ProductLayout::ProductLayout(const MoeCall& moe, const Product& product, const Tensor& x,

@@ -9,13 +9,6 @@
 namespace pytk {
 namespace {
 
-// A GEMM's x.
-struct Rows {
-  Tensor values, scales;
-};
-
-Output output_of(const Tensor& matrix) { return {matrix.data, 0, matrix.strides[0], 1, matrix.type}; }
-
 class SortedLayer {
  public:
   SortedLayer(const MoeCall& moe, MoePath path, Launcher& launcher)
@@ -32,8 +25,8 @@ class SortedLayer {
     } else {
       auto [layout, work] = fused_layout(x);
       layout.out = output_of(hidden.values);
-      layout.experts = {ints(token_of_row), moe.activation.kind, reinterpret_cast<float*>(hidden.scales.data),
-                        hidden.scales ? hidden.scales.strides[1] : 0};
+      layout.fused = {ints(token_of_row), moe.activation.kind, reinterpret_cast<float*>(hidden.scales.data),
+                      hidden.scales ? hidden.scales.strides[1] : 0};
       launcher.gemm(layout, work);
     }
     launcher.reuse(first_half);
@@ -57,7 +50,7 @@ class SortedLayer {
     if (moe.first.quantizing == Quantizing::group) {
       x = {launcher.matrix(moe.tokens(), moe.first.k, moe.first.x_type(moe.x.type)),
            launcher.matrix(moe.tokens(), ceil_div(moe.first.k, scale_group), DType::fp32)};
-      launcher.quantize_groups(moe.x, x.values, x.scales);
+      launcher.quantize(moe.x, x, Quantizing::group);
     }
     sort(bool(x.scales));
     return x;
@@ -74,14 +67,8 @@ class SortedLayer {
   }
 
  private:
-  // Neighbouring rows' scales lie side by side, where TMA can fetch them.
   Rows rows_for(const Product& product) {
-    Rows rows{launcher.matrix(sorted_rows, product.padded_k(), product.x_type(moe.x.type))};
-    if (product.quantizing == Quantizing::none) return rows;
-    const int groups = product.quantizing == Quantizing::group ? ceil_div(product.k, scale_group) : 1;
-    const Tensor scales = launcher.matrix(groups, sorted_rows, DType::fp32);
-    rows.scales = view_of(scales.data, DType::fp32, {sorted_rows, groups}, {1, scales.strides[0]});
-    return rows;
+    return launcher.rows(sorted_rows, product.padded_k(), product.x_type(moe.x.type), product.quantizing);
   }
 
   void sort(bool follows_quantizer) {
@@ -95,7 +82,7 @@ class SortedLayer {
   void prepare(const Product& product, RowsGlobals globals, int rows, const Rows& to) {
     globals.ends = ints(ends), globals.experts = moe.experts();
     globals.cols = product.k, globals.quantizing = product.quantizing;
-    globals.to = as_matrix(to.values), globals.scales = to.scales ? as_matrix(to.scales) : StridedMatrices{};
+    globals.to = as_matrix(to.values), globals.scales = as_matrix(to.scales);
     // Only a scale for the whole row needs one block to see all of it.
     const bool is_whole = product.quantizing == Quantizing::row;
     const int warps = ceil_div(product.k, 32 * packet_cols),
@@ -148,24 +135,17 @@ class SortedLayer {
 
 GatheredXParams gathered_x_params(const Launch& launch) {
   const Matrices& x = launch.layout.x.data;
-  return {static_cast<const char*>(x.data), launch.layout.experts.source_rows,
+  return {static_cast<const char*>(x.data), launch.layout.fused.source_rows,
           uint32_t(x.row_stride * size_of(x.type)), int(x.cols * size_of(x.type))};
 }
 
 GatheredScalesParams gathered_scales_params(const Launch& launch) {
   const GemmLayout& layout = launch.layout;
   return {{layout.x.k_scales, layout.w.k_scales, ceil_div(launch.work.k, scale_group)},
-          layout.experts.source_rows};
+          layout.fused.source_rows};
 }
 
-ChosenGateParams chosen_gate_params(const Launch& launch) { return {launch.layout.experts.activation}; }
-
-GroupQuantizeParams group_quantize_params(const Launch& launch) {
-  return {launch.layout.experts.out_scales, launch.layout.experts.out_group_stride};
-}
-
-const bool added =
-    add_params<gathered_x_params, gathered_scales_params, chosen_gate_params, group_quantize_params>();
+const bool added = add_params<gathered_x_params, gathered_scales_params>();
 
 }  // namespace
 

@@ -33,9 +33,19 @@ struct HashBytes {
   }
 };
 
-std::unordered_map<Question, Config, HashBytes> kept;
+std::unordered_map<Question, std::optional<Config>, HashBytes> kept;
 int64_t misses = 0;
 Tuning tuning;
+
+std::optional<Config> choose_afresh(const Workload& work, const Machine& machine, Kernels kernels) {
+  std::vector<Config> configs = candidates(work, machine, kernels);
+  if (configs.empty()) return std::nullopt;
+  const bool may_be_tuned = tuning && !machine.card.empty() && kernels.data() == builtin_kernels().data();
+  const std::optional<size_t> tuned = may_be_tuned ? Tuning(tuning)(machine, configs) : std::nullopt;
+  Config& chosen = configs.at(tuned.value_or(0));
+  chosen.is_tuned = tuned.has_value();
+  return chosen;
+}
 
 }  // namespace
 
@@ -54,18 +64,22 @@ void set_tuning(Tuning replacement) {
   kept.clear();
 }
 
-Config choose(const Workload& work, const Machine& machine, Kernels kernels) {
+const Config* find_choice(const Workload& work, const Machine& machine, Kernels kernels) {
   const Question question{work, &machine, kernels.data()};
-  if (const auto known = kept.find(question); known != kept.end()) return known->second;
-  ++misses;
-  std::vector<Config> configs = candidates(work, machine, kernels);
-  if (configs.empty()) fail<TypeError>("no kernel serves this call: ", work.str());
-  const bool may_be_tuned = tuning && !machine.card.empty() && kernels.data() == builtin_kernels().data();
-  const std::optional<size_t> tuned = may_be_tuned ? Tuning(tuning)(machine, configs) : std::nullopt;
-  Config& chosen = configs.at(tuned.value_or(0));
-  chosen.is_tuned = tuned.has_value();
-  if (kept.size() >= most_choices_kept) kept.clear();
-  return kept[question] = chosen;
+  auto known = kept.find(question);
+  if (known == kept.end()) {
+    ++misses;
+    const std::optional<Config> chosen = choose_afresh(work, machine, kernels);
+    if (kept.size() >= most_choices_kept) kept.clear();
+    known = kept.insert_or_assign(question, chosen).first;
+  }
+  return known->second ? &*known->second : nullptr;
+}
+
+Config choose(const Workload& work, const Machine& machine, Kernels kernels) {
+  const Config* chosen = find_choice(work, machine, kernels);
+  if (!chosen) fail<TypeError>("no kernel serves this call: ", work.str());
+  return *chosen;
 }
 
 int64_t choices_made() { return misses; }

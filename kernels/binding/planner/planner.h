@@ -20,6 +20,9 @@ void set_tuning(Tuning tuning);
 // The tuned candidate, or else the first. It takes longer to find than to launch, so recent answers are kept.
 Config choose(const Workload& work, const Machine& machine, Kernels kernels);
 
+// The same, or null where no kernel serves the workload. It lasts until the next call of either.
+const Config* find_choice(const Workload& work, const Machine& machine, Kernels kernels);
+
 // How often `choose` has not found its answer among those.
 int64_t choices_made();
 

@@ -21,7 +21,8 @@ constexpr NamedFeature named_features[] = {{Feature::groups, "groups"},
                                            {Feature::out_scale, "out_scale"},
                                            {Feature::alpha, "alpha or beta"},
                                            {Feature::addend, "an addend"},
-                                           {Feature::gate, "a gate"}};
+                                           {Feature::gate, "a gate"},
+                                           {Feature::finish, "an activation or a residual"}};
 
 Features features_of(const GemmCall& call, const Problem& problem, const GemmLayout& layout) {
   const OperandLayout &x = layout.x, &w = layout.w;

@@ -41,6 +41,7 @@ PYBIND11_MODULE(_C, module) {
   bind_gemm(module);
   bind_questions(module);
   bind_conversions(module);
+  bind_linear(module);
   bind_moe(module);
   bind_units(module);
   module.def("_set_builtin_unit", set_builtin_unit);

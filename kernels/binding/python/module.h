@@ -10,6 +10,8 @@ namespace pytk {
 
 namespace py = pybind11;
 
+inline py::object stolen(torch::Owned object) { return py::reinterpret_steal<py::object>(object.release()); }
+
 inline Tensor read_optional(py::handle tensor, const char* name) {
   return tensor.is_none() ? Tensor{} : torch::read_tensor(tensor.ptr(), name);
 }
@@ -22,6 +24,9 @@ void bind_planner(py::module_& module);
 
 // The quantisers and the transposition.
 void bind_conversions(py::module_& module);
+
+// Linear layers, and the norms before them.
+void bind_linear(py::module_& module);
 
 // The mixture-of-experts layer and its router.
 void bind_moe(py::module_& module);

@@ -28,6 +28,11 @@ void bind_conversions(py::module_& module) {
                const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
                run(launch_quantize, tensors.wide, tensors, granularity, read_optional(maxima, "maxima"));
              });
+  module.def("_quantize_static",
+             [](handle wide, handle narrow, handle scale, const std::string& granularity) {
+               const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
+               run(launch_quantize_static, tensors.wide, tensors);
+             });
   module.def("_dequantize", [](handle wide, handle narrow, handle scale, const std::string& granularity) {
     const QuantizeTensors tensors = read(wide, narrow, scale, granularity);
     run(launch_dequantize, tensors.wide, tensors);

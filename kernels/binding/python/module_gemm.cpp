@@ -9,8 +9,6 @@ namespace {
 
 using Keyword = GemmArguments::Keyword;
 
-py::object stolen(torch::Owned object) { return py::reinterpret_steal<py::object>(object.release()); }
-
 // Returns out, or None where the call is not one that the kernels can take as it stands.
 py::object launch(const GemmArguments& arguments, const Config* forced) {
   const CheckedGemm checked(arguments);

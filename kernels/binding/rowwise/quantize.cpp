@@ -73,6 +73,14 @@ class QuantizeLaunch {
 
 }  // namespace
 
+// The smallest team whose registers hold the row. Single warps come eight to a block.
+RowQuantizer row_quantizer(int64_t cols, DType type) {
+  constexpr int per_thread = packet_cols * packets_per_thread;
+  int team = largest_team_bytes / size_of(type);
+  for (int smaller : {512, 256, 128, 32}) team = cols <= smaller * per_thread ? smaller : team;
+  return {text("quantize_rows_", team), team == 32 ? 8 : 1};
+}
+
 void launch_quantize(const Device& device, CUstream stream, const QuantizeTensors& tensors,
                      const std::string& granularity, const Tensor& block_maxima) {
   QuantizeLaunch launch(device, stream, tensors);
@@ -82,14 +90,16 @@ void launch_quantize(const Device& device, CUstream stream, const QuantizeTensor
   } else if (granularity == "block") {
     launch.run("quantize_blocks", launch.regions(scale_group, scale_group));
   } else if (granularity == "row") {
-    // The smallest team whose registers hold the row. Single warps come eight to a block.
-    constexpr int per_thread = packet_cols * packets_per_thread;
-    int team = largest_team_bytes / size_of(tensors.wide.type);
-    for (int smaller : {512, 256, 128, 32}) team = cols <= smaller * per_thread ? smaller : team;
-    launch.run(text("quantize_rows_", team), launch.regions(team == 32 ? 8 : 1, cols));
+    const RowQuantizer kernel = row_quantizer(cols, tensors.wide.type);
+    launch.run(kernel.name, launch.regions(kernel.rows, cols));
   } else {
     launch.run_after_finding_maxima("quantize_tensor", block_maxima);
   }
+}
+
+void launch_quantize_static(const Device& device, CUstream stream, const QuantizeTensors& tensors) {
+  QuantizeLaunch launch(device, stream, tensors);
+  launch.run("quantize_static", launch.regions(region_rows, region_cols));
 }
 
 void launch_dequantize(const Device& device, CUstream stream, const QuantizeTensors& tensors) {

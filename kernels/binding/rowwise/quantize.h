@@ -19,10 +19,19 @@ struct QuantizeTensors {
   int scale_rows;  // 1 or 128
 };
 
+// The kernel for row scales, apart from its type, and the rows that a block of it takes.
+struct RowQuantizer {
+  std::string name;
+  int rows;
+};
+RowQuantizer row_quantizer(int64_t cols, DType type);
+
 // `block_maxima` is workspace for the granularity "tensor": the more it holds, the more blocks run.
 void launch_quantize(const Device& device, CUstream stream, const QuantizeTensors& tensors,
                      const std::string& granularity, const Tensor& block_maxima);
 
+// These two read `scale`.
+void launch_quantize_static(const Device& device, CUstream stream, const QuantizeTensors& tensors);
 void launch_dequantize(const Device& device, CUstream stream, const QuantizeTensors& tensors);
 
 // For a format with coded scales and a global scale. Its own kernels say what `narrow` and `scale` hold.

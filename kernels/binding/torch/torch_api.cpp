@@ -34,6 +34,7 @@ struct Api {
   PyObject* storage_offset = interned("storage_offset");
   PyObject* nbytes = interned("nbytes");
   PyObject* new_empty = interned("new_empty");
+  PyObject* new_empty_strided = interned("new_empty_strided");
   PyObject* dtype_keyword = own(Py_BuildValue("(s)", "dtype")).release();
   PyObject* dtypes[int(DType::other)];
   const DLPackExchangeAPI* exchange;
@@ -106,6 +107,13 @@ Dims read_dims(PyObject* new_tuple, const char* name) {
   Dims dims;
   for (int i = 0; i < PyTuple_Size(tuple.get()); ++i) dims.push(integer(PySequence_GetItem(tuple.get(), i)));
   return dims;
+}
+
+Owned as_tuple(const Dims& dims) {
+  Owned tuple = own(PyTuple_New(dims.count));
+  for (int dim = 0; dim < dims.count; ++dim)
+    PyTuple_SET_ITEM(tuple.get(), dim, own(PyLong_FromLongLong(dims[dim])).release());
+  return tuple;
 }
 
 // DLPack refused the tensor. A meta tensor is still good for checking and planning; anything else is an
@@ -234,12 +242,15 @@ CUstream current_stream(int device) {
 }
 
 Owned new_empty(PyObject* on_device_of, const Dims& sizes, DType type) {
-  const Owned shape = own(PyTuple_New(sizes.count));
-  for (int dim = 0; dim < sizes.count; ++dim) {
-    PyTuple_SET_ITEM(shape.get(), dim, own(PyLong_FromLongLong(sizes[dim])).release());
-  }
+  const Owned shape = as_tuple(sizes);
   PyObject* arguments[] = {on_device_of, shape.get(), dtype_object(type)};
   return own(PyObject_VectorcallMethod(api().new_empty, arguments, 2, api().dtype_keyword));
+}
+
+Owned new_empty_strided(PyObject* on_device_of, const Dims& sizes, const Dims& strides, DType type) {
+  const Owned shape = as_tuple(sizes), steps = as_tuple(strides);
+  PyObject* arguments[] = {on_device_of, shape.get(), steps.get(), dtype_object(type)};
+  return own(PyObject_VectorcallMethod(api().new_empty_strided, arguments, 3, api().dtype_keyword));
 }
 
 void mark_written(PyObject* tensor) {

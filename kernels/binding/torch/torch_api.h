@@ -53,6 +53,7 @@ std::string repr(PyObject* object);
 CUstream current_stream(int device);
 
 Owned new_empty(PyObject* on_device_of, const Dims& sizes, DType type);
+Owned new_empty_strided(PyObject* on_device_of, const Dims& sizes, const Dims& strides, DType type);
 
 // Tells autograd that a tensor was overwritten, so a backward pass that saved it raises.
 void mark_written(PyObject* tensor);

@@ -26,6 +26,16 @@ struct Weights : WeightsOf<Facts> {
     return {floats[quad], reinterpret_cast<const bits_of_size<2 * groups>*>(floats + piece_rows / 2)[quad]};
   }
 
+  PYTK_DEVICE static Scales paired(const Scales& gate, const Scales& up, bool lower) {
+    Scales both{{}, __byte_perm(gate.zeros, up.zeros, lower ? 0x7351 : 0x6240)};
+#pragma unroll
+    for (int group = 0; group < groups; ++group) {
+      const float2 of_gate = gate.scale.of[group], of_up = up.scale.of[group];
+      both.scale.of[group] = {lower ? of_gate.y : of_gate.x, lower ? of_up.y : of_up.x};
+    }
+    return both;
+  }
+
   PYTK_DEVICE static float2 factors(const Scales& scales, int group) {
     const float2 scale = scales.scale.of[group];
     return Base::for_fp8 ? float2{scale.x * 0x1p9f, scale.y * 0x1p9f} : scale;

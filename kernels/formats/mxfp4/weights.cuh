@@ -25,6 +25,10 @@ struct WideWeights : WeightsOf<wide> {
     return reinterpret_cast<const uint32_t*>(records + record * record_bytes)[kittens::laneid() / 4];
   }
 
+  PYTK_DEVICE static Scales paired(Scales gate, Scales up, bool lower) {
+    return __byte_perm(gate, up, lower ? 0x7632 : 0x5410);
+  }
+
   PYTK_DEVICE static float2 factors(Scales scales, int block) {
     const auto of = [&](int byte) { return power_of_two(__byte_perm(scales, 0, 0x4440 + byte) << 23); };
     return {of(block), of(2 + block)};
@@ -34,7 +38,8 @@ struct WideWeights : WeightsOf<wide> {
   PYTK_DEVICE static uint32_t narrow_factors(Scales scales, int block) {
     static_assert(Type == DType::bf16, "fp16 cannot hold the factors, so promote the sums");
     // As in power_of_two, for both rows at once.
-    const auto powers = as_pair<Type>(__vmaxu2(__byte_perm(scales, 0, 0x4240 + 0x0101 * block) << 7, 0x00400040));
+    const auto powers =
+        as_pair<Type>(__vmaxu2(__byte_perm(scales, 0, 0x4240 + 0x0101 * block) << 7, 0x00400040));
     return as_word(__hfma2(powers, as_pair<Type>(0), powers));
   }
 
@@ -68,6 +73,10 @@ struct Fp8Weights : WeightsOf<fp8> {
   PYTK_DEVICE static Scales lane_scales(const char* records, int record) {
     const uint2 both = reinterpret_cast<const uint2*>(records + record * record_bytes)[kittens::laneid() / 4];
     return {{both.x, both.y}};
+  }
+
+  PYTK_DEVICE static Scales paired(const Scales& gate, const Scales& up, bool lower) {
+    return {{lower ? gate.exponents[1] : gate.exponents[0], lower ? up.exponents[1] : up.exponents[0]}};
   }
 
   PYTK_DEVICE static float2 factors(const Scales& scales, int) {

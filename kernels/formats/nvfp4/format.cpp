@@ -63,7 +63,9 @@ class Nvfp4Format final : public Format {
       : Format({.name = format_name,
                 .has_coded_scales = true,
                 .bytes_per_value = 0.5 + 1. / block_codes,
-                .decoding_factor = decoding_deficit}) {}
+                .decoding_factor = decoding_deficit,
+                .record_codes = slab_codes,
+                .record_bytes = piece_scale_bytes}) {}
 
   const Format& format_of_x(const Tensor& x) const override { return holds_codes(x.type) ? *this : plain(); }
 

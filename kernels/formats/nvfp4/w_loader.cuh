@@ -114,7 +114,8 @@ class SegmentOperand {
 
 template <class Tile, KOrder Order = KOrder::natural>
 struct WLoader : LoaderBase<Tile> {
-  static_assert(!Tile::w_transposed && !Tile::gated, "an NVFP4 w is loaded only in WOrder::k_major");
+  static_assert(!Tile::w_transposed && !Tile::gated,
+                "this loads only WOrder::k_major; PieceLoader takes a gated w that is prepacked");
   using params = WParams;
   using stage = CodedTile<Tile::tile_n, Tile::slabs>;
   static constexpr Side side = Side::w;
@@ -169,10 +170,15 @@ struct Pieces {
   static constexpr Name format = format_name;
   static constexpr uint32_t variants = variant_bits(Layout::prepacked);
   static constexpr int record_codes = slab_codes, record_bytes = piece_scale_bytes, factor_codes = 0;
-  using Scales = uint32_t;
+  static constexpr bool for_fp8 = false;
+  using Scales = uint32_t;  // a byte for each row
 
   PYTK_DEVICE static uint32_t lane_scales(const char* scales, int piece) {
     return reinterpret_cast<const uint16_t*>(scales)[32 * piece + kittens::laneid()];
+  }
+
+  PYTK_DEVICE static uint32_t paired(uint32_t gate, uint32_t up, bool lower) {
+    return __byte_perm(gate, up, lower ? 0x2251 : 0x2240);
   }
 
   template <DType Type>

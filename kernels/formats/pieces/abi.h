@@ -12,9 +12,6 @@ struct PieceFacts {
   // A record holds the scales of a piece's rows for this much of K, which is one piece or two.
   int record_codes, record_bytes;
   bool for_fp8;  // its codes are ordered for an e4m3 x, or else for a 16-bit one
-
-  // In a stage. A short stage shares its one record with the next.
-  PYTK_SHARED constexpr int records(int tile_k) const { return ceil_div(tile_k, record_codes); }
 };
 
 // The pieces along K in one TMA box, which has room for two.

@@ -10,7 +10,9 @@ PieceFormat::PieceFormat(const PieceFacts& facts)
               .has_coded_scales = true,
               .bytes_per_value = 0.5 + double(facts.record_bytes) / (piece_rows * facts.record_codes),
               .decoding_factor = 1,
-              .quantized_x_type = facts.for_fp8 ? DType::e4m3 : DType::other}),
+              .quantized_x_type = facts.for_fp8 ? DType::e4m3 : DType::other,
+              .record_codes = facts.record_codes,
+              .record_bytes = facts.record_bytes}),
       facts(facts) {}
 
 void PieceFormat::check_types(const GemmCall& call) const {
@@ -74,13 +76,27 @@ CUtensorMap unswizzled_map(const Matrices& bytes, int box_rows, int box_bytes) {
 
 namespace {
 
+// It takes a row of the gate's pieces and one of the up projection's in turn. It has the five axes that a
+// gated load names.
+CUtensorMap gated_map(const Matrices& bytes, int box_rows, int box_bytes) {
+  return encode_axes(bytes.data, DType::int32,
+                     {{bytes.cols / 4, 4, box_bytes / 4},
+                      {1, 0, 1},
+                      {2, bytes.rows / 2 * bytes.row_stride, 2},
+                      {bytes.rows / 2, bytes.row_stride, box_rows / 2},
+                      {bytes.batches, bytes.batch_stride, 1}},
+                     0);
+}
+
 // The boxes that PieceLoader::load asks for.
 PieceParams piece_params(const Launch& launch, PieceParams::Maps& maps) {
   const OperandLayout& w = launch.layout.w;
-  const PieceFacts& facts = static_cast<const PieceFormat*>(w.format)->facts;
+  const auto map_of = launch.work.features & Feature::gate ? gated_map : unswizzled_map;
   const int rows = launch.traits.tile_n / piece_rows, tile_k = launch.traits.tile_k;
-  maps.codes = unswizzled_map(w.data, rows, pieces_in_box(tile_k) * piece_code_bytes);
-  maps.scales = unswizzled_map(w.coded_scales, rows, facts.records(tile_k) * facts.record_bytes);
+  maps.codes = map_of(w.data, rows, pieces_in_box(tile_k) * piece_code_bytes);
+  // A short stage shares its one record with the next.
+  maps.scales =
+      map_of(w.coded_scales, rows, ceil_div(tile_k, w.format->record_codes) * w.format->record_bytes);
   return {w_policy(launch), w.data.batches > 1, w.coded_scales.batches > 1};
 }
 

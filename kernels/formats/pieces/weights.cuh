@@ -15,12 +15,14 @@ constexpr int step_codes(DType type) { return 32 / size_of(type); }
 // `lane_scales` reads a lane's share of a record. `step` takes a piece's four words, and counts steps from
 // the start of the record. Its values lack their rows' `factors`, which each hold for `factor_codes` of K.
 // Where that is 0, they lack nothing. `narrow_factors` packs both in a 16-bit type, for a main loop that does
-// not promote.
+// not promote. For a gated tile, `paired` makes the scales of one row of a gate's piece and the same row of
+// an up projection's into those of one piece.
 template <class W, DType Type>
 concept PieceWeights = requires(const char* records, uint4 codes, typename W::Scales scales, int index) {
   { W::format } -> std::convertible_to<Name>;
   { W::variants + W::record_codes + W::record_bytes } -> std::integral;
   { W::lane_scales(records, index) } -> std::same_as<typename W::Scales>;
+  { W::paired(scales, scales, true) } -> std::same_as<typename W::Scales>;
   { W::template step<Type>(codes, scales, index) } -> std::same_as<RegisterStep>;
 } && (W::factor_codes == 0 || requires(typename W::Scales scales, int index) {
                          { W::factors(scales, index) } -> std::same_as<float2>;

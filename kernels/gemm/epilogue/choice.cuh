@@ -1,8 +1,8 @@
-// An expert's activation, which each call chooses.
+// An activation that each call chooses, so that one built-in kernel serves them all.
 #pragma once
 
-#include "../abi/moe.h"
-#include "../gemm/epilogue/activations.cuh"
+#include "../../abi/fused.h"
+#include "activations.cuh"
 
 namespace pytk {
 
@@ -22,12 +22,11 @@ PYTK_DEVICE void with_gate(ActivationKind kind, Body body) {
   }
 }
 
-// The same for any activation. One with no gate ignores its second value.
+// The same for one with no gate, which ignores its second value.
 template <class Body>
-PYTK_DEVICE void with_activation(ExpertActivation activation, Body body) {
+PYTK_DEVICE void with_ungated(ActivationKind kind, Body body) {
   using namespace activations;
-  if (activation.is_gated()) return with_gate(activation.kind, body);
-  switch (activation.kind) {
+  switch (kind) {
     case ActivationKind::relu:
       return body([](float x, float) { return relu(x); });
     case ActivationKind::relu2:
@@ -41,6 +40,12 @@ PYTK_DEVICE void with_activation(ExpertActivation activation, Body body) {
     default:
       return body([](float x, float) { return x; });
   }
+}
+
+template <class Body>
+PYTK_DEVICE void with_activation(ActivationKind kind, Body body) {
+  if (has_gate(kind)) return with_gate(kind, body);
+  with_ungated(kind, body);
 }
 
 }  // namespace pytk

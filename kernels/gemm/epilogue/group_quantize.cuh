@@ -1,20 +1,11 @@
-// The epilogue steps of an expert's first GEMM.
+// The epilogue step that quantises a GEMM's result for the next one.
 #pragma once
 
-#include "../gemm/epilogue/elementwise.cuh"
-#include "activation.cuh"
+#include "../../abi/fused.h"
+#include "../part.cuh"
+#include "activations.cuh"
 
 namespace pytk {
-
-// A Gate whose function each call chooses.
-template <class Tile>
-struct ChosenGate : Gate<Tile, Nothing> {
-  using params = ChosenGateParams;
-
-  PYTK_DEVICE static void apply(const auto& c, auto values) {
-    with_gate(c.params.activation, [&](auto function) { ChosenGate::join(values, function); });
-  }
-};
 
 // Divides each row's values by a scale that suits e4m3, and stores that scale. They must be one group, which
 // a quad of threads then holds.
