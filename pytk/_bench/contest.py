@@ -11,7 +11,9 @@ import torch
 from pytk._timing import timer
 
 Shape = tuple[int, ...]
-OURS, FLOOR = "pytk", "read"
+OURS = "pytk"
+# These are shown beside the peers, and are in no ratio that has a peer.
+FLOOR, TORCHAO = "read", "torchao"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Suite:
     title: str
     shapes: Sequence[Shape]
     contest: Callable[[Shape], Contest]
-    method: str = "burst"  # or "sustained" or "host"
+    method: str = "burst"  # or "sustained", "host" or "eager"
     axes: str = "M,N,K"
 
 
@@ -50,7 +52,7 @@ class Row:
     @property
     def ratio(self) -> float:
         """The fastest peer's time over ours."""
-        peers = [time for name, time in self.microseconds.items() if name not in (OURS, FLOOR)]
+        peers = [time for name, time in self.microseconds.items() if name not in (OURS, FLOOR, TORCHAO)]
         return (min(peers) if peers else self.microseconds[FLOOR]) / self.microseconds[OURS]
 
 
@@ -83,8 +85,9 @@ def run_row(suite: Suite, shape: Shape, rounds: int) -> Row:
     contest = suite.contest(shape)
     errors = checked_errors(contest, f"{suite.name} {shape}")
     entrants, least = dict(contest.contestants), contest.least_microseconds()
-    if suite.method == "host":
-        times = timer.host_race({name: calls[0] for name, calls in entrants.items()}, rounds)
+    if suite.method in ("host", "eager"):
+        firsts = {name: calls[0] for name, calls in entrants.items()}
+        times = timer.host_race(firsts, rounds, waits=suite.method == "eager")
     elif suite.method == "sustained":
         times = {name: timer.sustained(calls, least) for name, calls in entrants.items()}
     else:

@@ -33,6 +33,16 @@ def humming() -> Any:
         return None
 
 
+@functools.cache
+def torchao() -> Any:
+    """torchao's quantising calls, or None."""
+    try:
+        return importlib.import_module("torchao.quantization")
+    except ImportError:
+        print("torchao is not installed, so it is not shown: pip install '.[peers]'", file=sys.stderr)
+        return None
+
+
 def humming_choice(layer: Any, rows: int, **options: Any) -> list[Any]:
     """Its own kernel for so many rows. Left to itself, it would first compile those for every other count."""
     choices = humming().tune.get_heuristics_config(layer.humming_config, **options)

@@ -10,12 +10,14 @@ from pytk._bench.contest import Contest, Shape, Suite
 from pytk._bench.dense import fp8, half, int8
 from pytk._bench.four_bit import four_bit
 from pytk._bench.grouped import grouped
+from pytk._bench.layer import epilogue, host_time, norm
 from pytk._bench.llama import llama_block
 from pytk._bench.models import WIDE, unseen_shapes
 from pytk._bench.moe import GPT_OSS, MODELS, ROUTERS, TOKENS, moe, route
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
-from pytk._bench.whole_model import moe_model
+from pytk._bench.whole_model import whole_model
+from pytk._formats import FORMATS
 
 SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
 LARGE = [
@@ -43,6 +45,7 @@ GROUPED = [
 FOUR_BIT = [(7168, 16384), (4096, 7168), (7168, 2048)]
 GEMV = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
 MLP = [(4096, 4096, 4096), (4096, 28672, 4096), (600, 28672, 4096), (16, 28672, 4096)]
+FINISHED = [(m, *nk) for m in (16, 4096) for nk in ((28672, 4096), (4096, 14336))]
 # Each power of two, and the M just past it, where a tile's edge costs most.
 SWEEP = [
     (m, 4096, 4096)
@@ -177,8 +180,50 @@ _FIXED = [
         "model-moe",
         "eight layers of Qwen3-30B-A3B in transformers, as fp8-block",
         [(1,), (4096,)],
-        partial(moe_model, scheme="fp8-block"),
+        partial(whole_model, architecture="qwen3_moe", scheme="fp8-block"),
         axes="tokens",
+    ),
+    *(
+        Suite(
+            f"model-{name}",
+            f"eight layers of Llama-3-8B in transformers, as {scheme}: {title}",
+            [(tokens,)],
+            partial(
+                whole_model, architecture="llama", scheme=scheme, fused=name != "unfused", compiled=not eager
+            ),
+            "eager" if eager else "burst",
+            "tokens",
+        )
+        for name, scheme, title, tokens, eager in (
+            ("unfused", "fp8", "an eager step, not fused", 1, True),
+            ("eager", "fp8", "an eager step", 1, True),
+            ("prefill", "fp8", "an eager prefill", 4096, True),
+            *((s, s, "a compiled step in a graph", 1, False) for s in ("fp8", "fp8-block", "nvfp4", "int4")),
+        )
+    ),
+    *(
+        Suite(
+            f"host-{s}",
+            f"host time of a layer, as {s}",
+            [(16, 1024, 1024)],
+            partial(host_time, scheme=s),
+            "host",
+        )
+        for s in FORMATS
+    ),
+    *(
+        Suite(f"epilogue-{s}", f"{s} with SwiGLU or a residual", FINISHED, partial(epilogue, scheme=s))
+        for s in FORMATS
+    ),
+    *(
+        Suite(
+            f"norm-{name}",
+            f"RMSNorm to e4m3, {name} scales",
+            [(8192, 7168)],
+            partial(norm, granularity=name),
+            axes="M,K",
+        )
+        for name in ("row", "group")
     ),
     Suite("wide-fp8", "real layers, FP8 with tensor scales", WIDE, fp8),
     Suite("wide-row", "real layers, FP8 with row scales", WIDE, partial(fp8, row_scales=True)),

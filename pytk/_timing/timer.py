@@ -95,9 +95,12 @@ def sustained(calls: Sequence[Call], least_microseconds: float, seconds: float =
     return _replay_microseconds(graph, replays, replays) / length
 
 
-def host_race(contestants: Mapping[Key, Call], rounds: int = ROUNDS) -> dict[Key, float]:
-    """Median host microseconds an eager call. The bursts are too short to fill the launch queue."""
-    burst = 300
+def host_race(contestants: Mapping[Key, Call], rounds: int = ROUNDS, waits: bool = False) -> dict[Key, float]:
+    """Median host microseconds an eager call. The bursts are too short to fill the launch queue.
+
+    With `waits`, for whole models, the time includes the GPU's.
+    """
+    burst = 5 if waits else 300
     samples: dict[Key, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, call in contestants.items():
@@ -106,6 +109,8 @@ def host_race(contestants: Mapping[Key, Call], rounds: int = ROUNDS) -> dict[Key
             start = time.perf_counter()
             for _ in range(burst):
                 call()
+            if waits:
+                torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - start) * 1e6 / burst)
     torch.cuda.synchronize()
     return {name: statistics.median(times) for name, times in samples.items()}
