@@ -13,6 +13,7 @@ from pytk._linear.product import Product
 from pytk._linear.steps import Finish, Result, run_steps
 from pytk._models.fusion.conditions import can_skip, is_plain_call, is_watched, needs_gradient, obstacle
 from pytk._models.fusion.joining import join
+from pytk._models.fusion.patterns import StandIn
 from pytk._ops.checks import WIDE_TYPES
 from pytk._ops.norm import rms_norm
 from pytk.nn._layer import Projections
@@ -116,13 +117,11 @@ class _Blank:
         return self
 
 
-class _Rehearsal:
+class _Rehearsal(StandIn):
     """Stands in for a block in its own forward, to learn what that passes on to attention.
 
     Defaults, and names that transformers has deprecated, are then exactly the block's.
     """
-
-    gradient_checkpointing = False
 
     def __init__(self) -> None:
         self.options: dict[str, Any] = {}
@@ -156,7 +155,8 @@ class FusedBlock(Fused):
         return any(type(d) is not torch.nn.Dropout or (d.training and d.p) or is_watched(d) for d in dropouts)
 
     def _checkpoints(self) -> bool:
-        return self.training and torch.is_grad_enabled() and getattr(self, "gradient_checkpointing", False)
+        """A checkpoint's first run may need no gradient, but must give the bits of its second."""
+        return self.training and getattr(self, "gradient_checkpointing", False)
 
     def _can_skip_norm(self, norm: Any, x: torch.Tensor) -> bool:
         if type(norm) not in self._norms or is_watched(norm):

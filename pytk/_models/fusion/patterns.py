@@ -9,7 +9,6 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +18,12 @@ from pytk._ops.norm import plain_norm
 
 DROPOUTS = "resid_attn_dropout", "resid_mlp_dropout"
 NORMS = "input_layernorm", "post_attention_layernorm"
+
+
+class StandIn:
+    """Takes a module's place in its own forward. transformers' wrapper of a block's forward reads these."""
+
+    forward, gradient_checkpointing = None, False
 
 
 class _Symbol:
@@ -57,10 +62,11 @@ class _Symbol:
         return _Symbol(function.__name__, arguments[0]._log)(*arguments, **(named or {}))
 
 
-def _operations(forward: Callable[..., Any], members: Sequence[str], **settings: Any) -> list[str] | None:
+def _operations(forward: Callable[..., Any], members: Sequence[str]) -> list[str] | None:
     """What `forward(self, x)` does and returns, if it needs nothing of `self` but these."""
     log: list[str] = []
-    module = SimpleNamespace(**{name: _Symbol(name, log) for name in members}, **settings)
+    module: Any = StandIn()
+    vars(module).update({name: _Symbol(name, log) for name in members})
     if "self_attn" in members:
         # Attention's other arguments pass through whatever they are, unless the layer has computed them.
         attend = module.self_attn
@@ -74,8 +80,8 @@ def _operations(forward: Callable[..., Any], members: Sequence[str], **settings:
     return [*sorted(log), repr(result)]
 
 
-def _computes(kind: Any, formula: Callable[..., Any], members: Sequence[str], **settings: Any) -> bool:
-    return _operations(kind.forward, members, **settings) == _operations(formula, members, **settings)
+def _computes(kind: Any, formula: Callable[..., Any], members: Sequence[str]) -> bool:
+    return _operations(kind.forward, members) == _operations(formula, members)
 
 
 @functools.cache
@@ -104,7 +110,7 @@ def is_pre_norm_block(kind: type, dropouts: tuple[str, ...]) -> bool:
         x = x + first(attended)
         return x + second(block.mlp(block.post_attention_layernorm(x)))
 
-    return _computes(kind, formula, (*NORMS, "self_attn", "mlp", *dropouts), gradient_checkpointing=False)
+    return _computes(kind, formula, (*NORMS, "self_attn", "mlp", *dropouts))
 
 
 @functools.cache
