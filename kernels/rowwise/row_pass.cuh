@@ -54,6 +54,22 @@ PYTK_DEVICE void combine(SpanPackets<T>& to, const A& a, const B& b, Function fu
     to.at[i] = rounded_packet<T>([&](int j) { return function(a.at[i].value(j), b.at[i].value(j)); });
 }
 
+// to = to + other, or to * other. Two 16-bit values at a time round just as one does in fp32.
+template <bool Adds, class T, class Other>
+PYTK_DEVICE void update(SpanPackets<T>& to, const SpanPackets<Other>& other) {
+  if constexpr (sizeof(Other) == 4) {
+    combine(to, to, other, [](float a, float b) { return Adds ? a + b : a * b; });
+  } else {
+    constexpr DType type = std::is_same_v<T, half> ? DType::fp16 : DType::bf16;
+#pragma unroll
+    for (int i = 0; i < packets_per_thread * packet_cols / 2; ++i) {
+      uint32_t& word = to.at[i / 4].words[i % 4];
+      const auto a = as_pair<type>(word), b = as_pair<type>(other.at[i / 4].words[i % 4]);
+      word = as_word(Adds ? __hadd2_rn(a, b) : __hmul2_rn(a, b));
+    }
+  }
+}
+
 // It rounds to T where transformers' norms do: after the sum, after normalising, and after the weight.
 template <class Weight, class T>
 __global__ __launch_bounds__(most_row_threads,
@@ -65,8 +81,7 @@ __global__ __launch_bounds__(most_row_threads,
   SpanPackets<T> held(first_in_span(0));
   const auto load = [&](Place first) {
     held = {g, g.wide, first};
-    if (g.residual.data)
-      combine(held, held, SpanPackets<T>(g, g.residual, first), [](float a, float b) { return a + b; });
+    if (g.residual.data) update<true>(held, SpanPackets<T>(g, g.residual, first));
   };
   float squares = 0;
 #pragma unroll 1
@@ -83,7 +98,7 @@ __global__ __launch_bounds__(most_row_threads,
   write_row<T>(g, [&](Place first) {
     if (g.cols > span_cols()) load(first);
     combine(held, held, held, [&](float value, float) { return value * factor; });
-    combine(held, held, SpanPackets<Weight>(g, g.weight, first), [](float a, float b) { return a * b; });
+    update<false>(held, SpanPackets<Weight>(g, g.weight, first));
     return held;
   });
 }

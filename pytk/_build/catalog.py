@@ -120,38 +120,31 @@ const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{self.name}");
 """
 
 
-def _gemm_sources() -> dict[str, list[GemmKernel]]:
-    def kernels(
-        x: str, w: str, mainloop: str, tiles: list[Shape], transposed: bool = False
-    ) -> list[GemmKernel]:
-        return [GemmKernel(x, w, mainloop, shape, transposed) for shape in tiles]
-
-    files = {
-        "e4m3_direct": kernels("e4m3", "e4m3", "direct", shapes.FAST),
-        "e4m3_promoted": kernels("e4m3", "e4m3", "promoted", shapes.PROMOTED),
-        "e4m3_scaled": [
-            *kernels("e4m3", "e4m3", "scaled", shapes.SCALED),
-            *kernels("e4m3", "e4m3", "scaled_by_copy", shapes.SCALED_BY_COPY),
-            *kernels("e4m3", "e4m3", "block_scaled", shapes.BLOCK_SCALED),
-        ],
-        "int8": kernels("int8", "int8", "direct", shapes.INT8),
-    }
-    for half in ("fp16", "bf16"):
-        files[half] = kernels(half, half, "direct", shapes.HALF) + kernels(
-            half, half, "direct", shapes.TRANSPOSED, True
-        )
-        files[f"{half}_nvfp4"] = kernels(half, "nvfp4", "decoded", shapes.NVFP4_WEIGHTS)
-    files["fp16_nvfp4"] += kernels("fp16", "nvfp4words", "decoded", shapes.NVFP4_BY_WORDS)
-    for w, pieces in _PIECE_FORMATS.items():
-        for x, (mainloop, tiles) in pieces.gemms.items():
-            files.setdefault(f"{x}_pieces", []).extend(kernels(x, w, mainloop, tiles))
-    for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2")):
-        files.setdefault("e5m2", []).extend(
-            kernels(x, w, "direct", shapes.FEW)
-            + kernels(x, w, "promoted", shapes.FEW)
-            + kernels(x, w, "scaled", shapes.FEW_SCALED)
-        )
-    return files
+def _plain_kernels() -> list[GemmKernel]:
+    """Those with no steps in the epilogue but scales and a bias."""
+    lists = [
+        ("e4m3", "e4m3", "direct", shapes.FAST),
+        ("e4m3", "e4m3", "promoted", shapes.PROMOTED),
+        ("e4m3", "e4m3", "scaled", shapes.SCALED),
+        ("e4m3", "e4m3", "scaled_by_copy", shapes.SCALED_BY_COPY),
+        ("e4m3", "e4m3", "block_scaled", shapes.BLOCK_SCALED),
+        ("int8", "int8", "direct", shapes.INT8),
+        ("fp16", "fp16", "direct", shapes.FP16),
+        ("bf16", "bf16", "direct", shapes.BF16),
+        ("fp16", "nvfp4", "decoded", shapes.NVFP4_WEIGHTS_FP16),
+        ("bf16", "nvfp4", "decoded", shapes.NVFP4_WEIGHTS),
+        ("fp16", "nvfp4words", "decoded", shapes.NVFP4_BY_WORDS),
+        *((x, w, *rest) for w, pieces in _PIECE_FORMATS.items() for x, rest in pieces.gemms.items()),
+        *(
+            (x, w, mainloop, shapes.FEW_SCALED if mainloop == "scaled" else shapes.FEW)
+            for x, w in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("e5m2", "e5m2"))
+            for mainloop in ("direct", "promoted", "scaled")
+        ),
+    ]
+    return [
+        *(GemmKernel(x, w, mainloop, shape) for x, w, mainloop, tiles in lists for shape in tiles),
+        *(GemmKernel(x, x, "direct", shape, True) for x in ("fp16", "bf16") for shape in shapes.TRANSPOSED),
+    ]
 
 
 def _layer_kernels() -> list[GemmKernel]:
@@ -295,11 +288,18 @@ def gemm_source(kernels: list[GemmKernel], wrapper: str = "std::type_identity_t"
     return _head(*_GEMM_HEADERS) + "".join(kernel.source(wrapper) for kernel in kernels)
 
 
-def builtin_sources() -> dict[str, str]:
-    """Source files by name. Each costs seconds before its first kernel, so they are few."""
-    sources = {f"gemm_{name}": gemm_source(kernels) for name, kernels in _gemm_sources().items()}
+def builtin_sources(jobs: int = 1) -> dict[str, str]:
+    """Source files by name. Each costs ten seconds before its first kernel, so few jobs get few files.
+
+    The kernels' order, by which the planner breaks ties, is the same for any number of jobs.
+    """
+    kernels = _layer_kernels() + _plain_kernels()
+    # A file of over a quarter of them takes too much memory.
+    size = -(-len(kernels) // min(max(jobs, 4), 16))
+    sources = {
+        f"gemm_{at // size}": gemm_source(kernels[at : at + size]) for at in range(0, len(kernels), size)
+    }
     return sources | {
-        "gemm_layers": gemm_source(_layer_kernels()),
         "rowwise": _rowwise_source(),
         "small_m": _small_m_source(),
         "moe": _moe_source(),

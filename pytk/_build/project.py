@@ -103,12 +103,15 @@ def _ninja_file(nvcc: Nvcc, unit_sources: list[str], binding_sources: list[str],
     return "\n".join(lines) + "\n"
 
 
+def _jobs() -> int:
+    return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+
+
 def _run_ninja(folder: Path) -> None:
     ninja = shutil.which("ninja") or shutil.which("ninja", path=os.path.dirname(sys.executable))
     if ninja is None:
         raise BuildError("the build needs ninja: pip install ninja")
-    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    if subprocess.run([ninja, "-C", folder, "-j", jobs]).returncode:
+    if subprocess.run([ninja, "-C", folder, "-j", str(_jobs())]).returncode:
         raise BuildError("compiling pytk failed; the compiler's messages are above")
 
 
@@ -138,7 +141,7 @@ def build(root: Path) -> list[Path]:
     mirror(root / "kernels", HEADERS, without=("binding/*", "*.cpp"))
     write_if_changed(GENERATED / "pytk_wgmma.cuh", wgmma_header())
     _copy_binding_headers(folder / "include")
-    units = {f"units/{name}.cu": text for name, text in builtin_sources().items()}
+    units = {f"units/{name}.cu": text for name, text in builtin_sources(_jobs()).items()}
     for name, text in units.items():
         write_if_changed(folder / name, text)
     binding = [f"../{path.relative_to(root)}" for path in sorted(root.glob("kernels/**/*.cpp"))]

@@ -18,6 +18,10 @@ class Shape:
     scalars_only: bool = False  # no shared memory is left for a bias or row scales
 
 
+def _without(shapes: list[Shape], tiles: set[tuple[int, int]]) -> list[Shape]:
+    return [shape for shape in shapes if (shape.tile_m, shape.tile_n) not in tiles]
+
+
 # Three stages with slots for a whole tile measured 1 to 2% slower than four with slots for half of one.
 T128x256 = Shape(128, 256, stages=4)
 T128x240 = Shape(128, 240, stages=4)
@@ -63,13 +67,17 @@ _SMALL = [T128x64, T64x96, T64x64_TWICE, T64x32_TWICE, S32x64_TWICE, S16x64, S16
 _COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, *_SMALL]
 _FLOATS = [*_COMMON, T128x208, T128x160, T128x80, *_ANY_M]
 # Three warpgroups have few registers to spare, for promoting, for scaling or for converting integer sums.
-HALF = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
-HALF += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
-FAST = [*HALF, T192x176]
-HALF += [_swapped(288, 128, stages=4, slots=1), _swapped(272, 128, stages=4, slots=1)]
+_DIRECT = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
+_DIRECT += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
+BF16 = [*_DIRECT, _swapped(288, 128, stages=4, slots=1), _swapped(272, 128, stages=4, slots=1)]
+# Rarer calls do without these, which keeps the build short. The cost model puts their mean loss under 0.5%.
+_SPARED = {(128, n) for n in (64, 80, 96, 176, 192, 208)} | {(m, 128) for m in (80, 104, 120, 136, 152)}
+_SPARED |= {(104, 192), (80, 64)}
+FP16 = _without(BF16, _SPARED)
+FAST = [*_without(_DIRECT, _SPARED), T192x176]
 PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
 PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
-INT8 = [*_COMMON, T64x64, S224x128]
+INT8 = [*_COMMON, S224x128]
 # The ring of scales takes some shared memory and some registers.
 WIDEST_SCALED = replace(T128x256, scalars_only=True)
 _SCALED_WIDE = [WIDEST_SCALED, replace(T128x128, slots=1), T128x64]
@@ -119,6 +127,7 @@ NVFP4_WEIGHTS = [
     _decoded(16, 128, stages=3, slabs=4, blocks_per_sm=2),
     _decoded(16, 64, stages=5, slabs=4, blocks_per_sm=2),
 ]
+NVFP4_WEIGHTS_FP16 = _without(NVFP4_WEIGHTS, {(152, 192), (64, 192), (160, 64), (104, 64), (176, 128)})
 # For a few rows of an x that was itself NVFP4, and so could be decoded in the order that suits w.
 NVFP4_BY_WORDS = [
     _decoded(128, 128, stages=4, slabs=2, slots=2),
@@ -143,6 +152,7 @@ PIECES = [
     _decoded(128, 128, stages=4, slabs=2, slots=2),
     _decoded(104, 128, stages=5, slabs=2),
     _decoded(64, 128, stages=4, slabs=4),
+    _decoded(48, 128, stages=4, slabs=2, blocks_per_sm=2),
     _decoded(32, 128, stages=5, slabs=2, blocks_per_sm=2),
     _decoded(16, 128, stages=3, slabs=4, blocks_per_sm=2),
     _decoded(16, 64, stages=5, slabs=4, blocks_per_sm=2),
@@ -153,13 +163,12 @@ PIECES_PROMOTED_FEW = [
     _decoded(16, 128, stages=3, slabs=2, blocks_per_sm=2),
 ]
 PIECES_FP8 = [
-    *PIECES_PROMOTED_FEW,
+    *PIECES_PROMOTED_FEW[1:],
     _decoded(256, 128, stages=4, slots=2),
     _decoded(224, 128, stages=5, slots=2),
     _decoded(176, 128, stages=6, slots=2),
     _decoded(128, 128, stages=7, slots=2),
     _decoded(128, 192, stages=6, slots=2),
-    _decoded(96, 192, stages=7, slots=2),
     _decoded(48, 192, stages=5, slabs=2),
     _decoded(32, 128, stages=3, slabs=2, blocks_per_sm=2),
     _decoded(16, 64, stages=6, slabs=2, blocks_per_sm=2),
@@ -174,4 +183,4 @@ FUSED_PIECES_SMALL = _decoded(16, 128, stages=3, slabs=4, blocks_per_sm=2)
 def dense_shapes(x_type: str, promoted: bool, w_transposed: bool) -> list[Shape]:
     if w_transposed:
         return TRANSPOSED
-    return PROMOTED if promoted else {"int8": INT8, "fp16": HALF, "bf16": HALF}.get(x_type, FAST)
+    return PROMOTED if promoted else {"int8": INT8, "fp16": FP16, "bf16": BF16}.get(x_type, FAST)

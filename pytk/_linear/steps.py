@@ -70,7 +70,7 @@ def binding_inputs(products: Sequence[Product]) -> tuple[Any, ...]:
     return x, weights, tuple(product.bias for product in products), x_scale
 
 
-# The lists have an entry for each weight, or none.
+# The lists have an entry for each weight, or none. Exported programs hold these by position.
 _SCHEMA = (
     "(Tensor x, Tensor? x_scale, str? key, SymInt[] rows, Tensor[] data, Tensor[] scales, "
     "Tensor[] global_scales, Tensor[] biases, ScalarType dtype, str? activation, Tensor? residual, "
@@ -107,9 +107,7 @@ def _(*inputs: Any) -> list[torch.Tensor]:
 def run_steps(products: Sequence[Product], finish: Finish) -> Result:
     """For a call that the binding has declined, or that is being compiled. No input may need a gradient."""
     first = products[0]
-    # Exported programs must open in later releases, so they get only the ops of the single steps.
-    is_op = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    if not is_op or first.parts.order is not None:
+    if not torch.compiler.is_compiling() or first.parts.order is not None:
         return _one_at_a_time(products, finish)
     x_scale = None if first.x_scale is None else scale_as_tensor("x's scale", first.x_scale, first.x)
     lists = [[p.parts[i] for p in products if p.parts[i] is not None] for i in range(3)]

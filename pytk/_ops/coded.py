@@ -1,5 +1,6 @@
 """How a quantised weight enters the calls that take codes and scales as separate arguments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ import torch
 class CodedTensor(torch.Tensor):
     """The base of `pytk.QuantizedTensor`, by which the calls below it recognise one."""
 
-    def _grouped_keywords(self, x: torch.Tensor, x_scale: Any) -> dict[str, Any]:
-        """Its share of a grouped GEMM's call, and that of a float x, which is quantised to suit it."""
-        raise NotImplementedError
+
+# By each subclass, a function of (w, x, x_scale). It gives w's share of a grouped GEMM's call, and that of a
+# float x, which is quantised to suit it. torch.compile would take a method for an op, which returns no dict.
+GROUPED_KEYWORDS: dict[type, Callable[[Any, Any, Any], dict[str, Any]]] = {}
 
 
 @torch.library.custom_op("pytk::codes", mutates_args=())

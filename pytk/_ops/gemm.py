@@ -6,7 +6,7 @@ from torch.compiler import is_dynamo_compiling
 import pytk._C as _C
 import pytk._ops.exported_v1  # noqa: F401
 from pytk._ops.call import Call, Scale, gemm_function
-from pytk._ops.coded import CodedTensor
+from pytk._ops.coded import GROUPED_KEYWORDS, CodedTensor
 from pytk._ops.granularity import unambiguous_scales
 from pytk._ops.library import dispatch_gemm, general_path
 
@@ -125,8 +125,7 @@ def grouped_gemm(
         x_scale, w_scale = unambiguous_scales(x, w, x_scale, w_scale, x_granularity, w_granularity)
     run = dispatch_gemm if is_dynamo_compiling() else _C._gemm
     if w_scale is None and isinstance(w, CodedTensor):
-        # Through the class, since torch.compile takes a tensor's method for an op, which returns no dict.
-        operands = {"x": x, "x_scale": x_scale} | type(w)._grouped_keywords(w, x, x_scale)
+        operands = {"x": x, "x_scale": x_scale} | GROUPED_KEYWORDS[type(w)](w, x, x_scale)
         if out is None and out_dtype is None and isinstance(x, torch.Tensor) and x.element_size() > 1:
             out_dtype = x.dtype
         return run(

@@ -11,7 +11,7 @@ import torch
 from pytk._formats import VARIANTS, Parts, format_named, format_of_parts
 from pytk._formats.base import Launchable, as_integers, plain_launchable
 from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, scale_as_tensor
-from pytk._ops.coded import CodedTensor
+from pytk._ops.coded import GROUPED_KEYWORDS, CodedTensor
 from pytk._ops.nvfp4.layouts import CODE_TYPES
 from pytk._tensor.callers import DTENSOR, FSDP, called_from
 from pytk._tensor.store import FLOAT_TYPES, Store, lasting
@@ -309,6 +309,9 @@ class QuantizedTensor(CodedTensor):
         parts = {name: as_integers(part) for name, part in store.parts.present().items()}
         facts = store.format.key, store.shape, store.transposed, store.name, self.dtype, _is_parameter(self)
         return _rebuild_quantized_tensor, (_PICKLE_VERSION, parts, *facts)
+
+
+GROUPED_KEYWORDS[QuantizedTensor] = QuantizedTensor._grouped_keywords
 
 
 def launchable(weight: Any) -> Launchable | None:

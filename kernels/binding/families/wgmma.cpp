@@ -84,6 +84,18 @@ int room_for(const ClusterShape& cluster, const Kernel& kernel, const Workload& 
   return work.max_sms ? std::min(room, work.max_sms / cluster.size()) : room;
 }
 
+// A router's counts scatter about their mean as chance would have it, and by a little more, since some
+// experts are favoured.
+double patches_of_routed_group(double mean, int height) {
+  constexpr double favour = 0.1;
+  const double spread = std::sqrt(mean + favour * favour * mean * mean);
+  if (spread > height) return mean / height + 0.5;
+  double patches = 1 - std::exp(-mean);
+  for (double rows = height + 0.5; rows < mean + 4 * spread; rows += height)
+    patches += std::erfc((rows - mean) / (spread * std::sqrt(2.))) / 2;
+  return patches;
+}
+
 class WgmmaFamily final : public Family {
  public:
   WgmmaFamily() : Family(wgmma_family) {}
@@ -132,6 +144,8 @@ double expected_patches(const Config& config) {
   const int height = config.traits().tile_m * config.cluster.m,
             cols = ceil_div(work.n, config.traits().tile_n * config.cluster.n);
   if (work.groups <= 1) return double(work.batches) * ceil_div(work.m, height) * cols;
+  if (work.routed_rows)
+    return work.groups * patches_of_routed_group(double(work.routed_rows) / work.groups, height) * cols;
   // Uneven groups waste half a patch each, and a group that is not empty takes at least one.
   const double used = std::min(work.groups, work.m), filled = work.m / used / height;
   return used * (filled + 0.5 + 0.5 * std::exp(-2 * filled)) * cols;

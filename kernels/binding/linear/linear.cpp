@@ -120,9 +120,11 @@ class LinearRun {
                     .out_group_stride = out.scales ? out.scales.strides[1] : 0,
                     .residual = as_matrix(residual)};
     launcher.gemm(layout, division.work);
-    if (division.needs_pass())
-      run_finish(product, division.activation, division.adds ? residual : Tensor{}, linear.type, out,
-                 launcher);
+    if (division.activation == ActivationKind::none && !division.adds) {
+      if (division.quantizes) launcher.quantize(product, out, out.quantizing);
+      return;
+    }
+    run_finish(product, division.activation, division.adds ? residual : Tensor{}, linear.type, out, launcher);
   }
 
   const LinearCall& linear;

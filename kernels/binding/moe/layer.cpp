@@ -48,6 +48,8 @@ ProductLayout::ProductLayout(const MoeCall& moe, const Product& product, const T
   layout = lay_out(call, problem);
   layout.groups.zeroes_the_rest = false;
   work = Workload::of(call, problem, layout);
+  // Each row of tiles decodes such weights again, so it matters whether an expert's rows fit in one.
+  if (call.w.format->has_coded_scales) work.routed_rows = int(std::ceil(moe.expected_pairs()));
 }
 
 MoePath choose_path(const MoeCall& moe, const Machine& machine) {

@@ -24,8 +24,9 @@ struct Workload {
   int groups;   // 0 for a dense GEMM; otherwise m counts the rows of all of them
   int max_sms;  // 0 for all
   int may_split_k;
-  int decodes_x;         // into the workspace first; `x` then describes the decoded values
-  int unused = 0;        // in place of padding
+  int decodes_x;  // into the workspace first; `x` then describes the decoded values
+  int routed_rows =
+      0;  // the rows that a router is expected to deal to the groups, or 0 where nothing is known
   ClusterShape cluster;  // all zeros, unless the call has set it
 
   static Workload of(const GemmCall& call, const Problem& problem, const GemmLayout& layout);
