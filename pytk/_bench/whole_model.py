@@ -50,7 +50,10 @@ def _models(architecture: str, scheme: str, fused: bool, device: str) -> dict[st
     models = {OURS: pytk.fuse(ours, report=False) if fused else ours, "bf16": model}
     if scheme == "fp8" and (torchao := peers.torchao()):
         models[TORCHAO] = copy.deepcopy(model)
-        recipe = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow())
+        # It would otherwise change torch.compile's settings for every later contestant.
+        recipe = torchao.Float8DynamicActivationFloat8WeightConfig(
+            granularity=torchao.PerRow(), set_inductor_config=False
+        )
         torchao.quantize_(models[TORCHAO], recipe)
     return models
 

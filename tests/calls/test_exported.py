@@ -44,6 +44,27 @@ def arguments():
     )
 
 
+class Steps(torch.nn.Module):
+    """What tests/stored/exported_steps_v1.pt2 was made from."""
+
+    def forward(self, x, weight, w, bias, residual):
+        return (
+            pytk.linear(x, w, bias, activation="swiglu", residual=residual, out_granularity="row"),
+            pytk.rms_norm_quantize(x, weight, 0.5, torch.int8, "group", residual=x),
+            pytk.quantize(x, torch.int8, scale=weight[:1])[0],
+        )
+
+
+def step_arguments():
+    return tuple(torch.randn(shape).bfloat16() for shape in ((8, 64), (64,), (32, 64), (32,), (8, 16)))
+
+
+def test_a_stored_program_of_steps_runs():
+    program, given = torch.export.load(ROOT / "tests/stored/exported_steps_v1.pt2"), step_arguments()
+    assert all(f"pytk.{op}" in str(program.graph) for op in ("linear_steps", "rms_norm", "quantize_static"))
+    torch.testing.assert_close(program.module()(*given), Steps()(*given), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("version", "op"), [(1, "pytk.gemm"), (2, "pytk.matmul")])
 def test_a_stored_program_runs(version, op):
     program = torch.export.load(ROOT / f"tests/stored/exported_v{version}.pt2")
