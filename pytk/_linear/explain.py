@@ -62,7 +62,10 @@ def explain_linear(*args: Any, **kwargs: Any) -> Explanation:
         found = _C._explain_linear(*binding_inputs([call.product]), *call.finish.options(call.out))
         if found is not None:
             kernels, gemm, workspace = found
-            facts = explain_config(gemm) | {"workspace": workspace, "launches": tuple(kernels)}
+            facts: dict[str, Any] = explain_config(gemm) | {
+                "workspace": workspace,
+                "launches": tuple(kernels),
+            }
             return Explanation(
                 f"Hopper kernels on {'an H100 (modelled)' if x.is_meta else x.device}", **facts
             )

@@ -48,7 +48,7 @@ def _copied(tensor: Any) -> Any:
     return None if tensor is None else tensor.resolve_neg().contiguous()
 
 
-def _padded(results: Normed) -> tuple[torch.Tensor, ...]:
+def _padded(results: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
     """An op returns tensors only, so empty ones stand for those that are absent."""
     return tuple(results[0].new_empty(0) if result is None else result for result in results)
 

@@ -60,7 +60,7 @@ def _mlp(module: Any, kind: type) -> tuple[type, str] | None:
         raise _LeftAlone("its activation is neither SiLU nor GELU with tanh")
     _check_joinable(module, names)
     _check_joinable(module, ("down_proj",))
-    activation = name, type(module._modules[name]), gate
+    activation: Any = name, type(module._modules[name]), gate
     done = "gate and up in one GEMM, with their activation"
     return _fused_class(FusedMlp, kind, _joined=names, _activation=activation), done
 
@@ -71,7 +71,7 @@ def _block(module: Any, kind: type) -> tuple[type, str] | None:
     dropouts = _present(module, patterns.DROPOUTS)
     if not (_present(module, (*patterns.NORMS, "mlp")) and patterns.is_pre_norm_block(kind, dropouts)):
         raise _LeftAlone("its forward is not a norm before attention and one before an MLP, with residuals")
-    norms = tuple(type(module._modules[name]) for name in patterns.NORMS)
+    norms: Any = tuple(type(module._modules[name]) for name in patterns.NORMS)
     if not all(map(patterns.is_rms_norm, norms)):
         raise _LeftAlone("its norms are not Llama's RMSNorm")
     if not any(isinstance(module._modules[name], Fused) for name in ("self_attn", "mlp")):

@@ -13,7 +13,7 @@ def _are_adjacent(tensors: Sequence[torch.Tensor]) -> bool:
     return all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(tensors))
 
 
-def _adjacent(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def _adjacent(tensors: Sequence[Any]) -> Sequence[torch.Tensor]:
     """Copies in one allocation, or the tensors themselves if they are so already or cannot be.
 
     Each copy has a storage of its own over its share. As plain views, safetensors would take them for tied
