@@ -9,7 +9,7 @@ import pytk._C as _C
 from pytk._linear.call import LinearCall, checked_call
 from pytk._linear.steps import binding_inputs
 from pytk._ops.call import Call
-from pytk._ops.explain import Explanation, explain_call, explain_config
+from pytk._ops.explain import Explanation, card_of, explain_call, explain_config
 
 
 def _unfilled(like: torch.Tensor, device: torch.device | str) -> torch.Tensor:
@@ -66,7 +66,5 @@ def explain_linear(*args: Any, **kwargs: Any) -> Explanation:
                 "workspace": workspace,
                 "launches": tuple(kernels),
             }
-            return Explanation(
-                f"Hopper kernels on {'an H100 (modelled)' if x.is_meta else x.device}", **facts
-            )
+            return Explanation(f"Hopper kernels on {card_of(x)}", **facts)
     return _in_steps(call)

@@ -6,11 +6,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
-from pytk._linear.call import LinearCall, checked_call, own_type
+from pytk._linear.call import checked_call, own_type
 from pytk._linear.explain import explain_linear, gemm_call
 from pytk._linear.steps import Result, run_steps
 from pytk._moe.activations import KINDS
 from pytk._ops.call import CALL_MAKERS, Scale
+from pytk._ops.checks import needs_gradient
 from pytk._ops.explain import EXPLAINERS
 from pytk._ops.gemm import run_call
 from pytk._ops.quantize_run import QUANTIZING
@@ -58,12 +59,13 @@ def linear(
         out_granularity=out_granularity,
     )  # fmt: skip
     product, finish, _ = call
-    is_recorded = _is_recorded(call, w) or (out is not None and _is_recorded(call, out))
+    # Autograd cannot follow a kernel that writes in place.
+    is_recorded = needs_gradient(w, out, *[tensor for _, tensor in call.inputs()])
     if finish.is_idle and out is not None and not is_recorded:
         return run_call(product.keywords() | {"out": out})
     if finish.is_idle or is_recorded:
         result = product.run(finish.product_dtype)
-        if isinstance(w, QuantizedTensor) and torch.is_grad_enabled() and w.requires_grad:
+        if isinstance(w, QuantizedTensor) and needs_gradient(w):
             result = RefuseTraining.apply(result, w, w._store.name)
         result = finish.apply(result)
     else:
@@ -87,11 +89,6 @@ def _as_it_came(
         dtype = out.dtype if isinstance(out, torch.Tensor) else own_type(x, scale, w)
     kind, quantizing = KINDS.get(activation), QUANTIZING.get(granularity)
     return _C._linear(x, (weight,), (bias,), scale, kind, residual, out, dtype, narrow, quantizing)
-
-
-def _is_recorded(call: LinearCall, *others: torch.Tensor) -> bool:
-    """Autograd cannot follow a kernel that writes in place."""
-    return torch.is_grad_enabled() and any(t.requires_grad for t in (*others, *(t for _, t in call.inputs())))
 
 
 CALL_MAKERS[linear], EXPLAINERS[linear] = gemm_call, explain_linear

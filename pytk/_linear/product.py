@@ -6,6 +6,7 @@ import torch
 
 from pytk._formats import VARIANTS, Parts
 from pytk._ops.call import Call, Scale
+from pytk._ops.checks import needs_gradient
 from pytk._ops.gemm import run_call
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.store import values_of_parts
@@ -26,14 +27,10 @@ class Product(NamedTuple):
 
     def run(self, dtype: torch.dtype) -> torch.Tensor:
         # The GEMM's own backward pass raises, as it should for codes that require a gradient.
-        is_refused = self.x_scale is not None and _any_gradient(self.x, self.x_scale)
-        if is_refused or not _any_gradient(self.x, self.bias, self.parts.data):
+        is_refused = self.x_scale is not None and needs_gradient(self.x, self.x_scale)
+        if is_refused or not needs_gradient(self.x, self.bias, self.parts.data):
             return run_call(self.keywords() | {"out_dtype": dtype})
         return _WithGradients.apply(dtype, *self[:5], *self.parts)
-
-
-def _any_gradient(*given: Scale) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in given)
 
 
 class _WithGradients(torch.autograd.Function):

@@ -9,7 +9,7 @@ from pytk._formats import VARIANTS
 from pytk._formats.base import Launchable, plain_launchable
 from pytk._moe.activations import KINDS, activate
 from pytk._moe.call import Experts, MoeCall
-from pytk._ops.explain import Explanation, explain_config
+from pytk._ops.explain import Explanation, card_of, explain_config
 from pytk._ops.gemm import gemm
 from pytk._ops.quantize_run import on_hopper
 from pytk._ops.run import with_copies
@@ -116,5 +116,4 @@ def explain_moe(call: MoeCall, path: str | None = None) -> Explanation:
         reasons |= {name + "_bias" * (copy.keyword == "bias"): copy.reason for copy in needed}
     facts: dict[str, Any] = explain_config(gemms[0]) if gemms else {"kernel": kernels[0]}
     facts |= {"workspace": workspace, "launches": tuple(kernels)}
-    where = "an H100 (modelled)" if x.is_meta else x.device
-    return Explanation(f"Hopper kernels on {where}, by the {PATHS[chosen]} path", reasons, **facts)
+    return Explanation(f"Hopper kernels on {card_of(x)}, by the {PATHS[chosen]} path", reasons, **facts)

@@ -57,6 +57,11 @@ def scale_as_tensor(name: str, scale: torch.Tensor | float, data: torch.Tensor) 
     return scale
 
 
+def needs_gradient(*given: object) -> bool:
+    """Whether autograd records a call of these. Numbers and None are passed over."""
+    return torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in given)
+
+
 def needs_dispatcher(name: str, *tensors: torch.Tensor) -> bool:
     if is_dynamo_compiling():
         return True

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 import pytk._C as _C
 from pytk._ops.call import Call, call_of
 from pytk._ops.library import with_codes
@@ -55,6 +57,10 @@ class Explanation:
 EXPLAINERS: dict[Callable[..., Any], Callable[..., Explanation]] = {}
 
 
+def card_of(x: torch.Tensor) -> str:
+    return "an H100 (modelled)" if x.is_meta else str(x.device)
+
+
 def explain_config(config: _C._Config) -> dict[str, Any]:
     return {
         "kernel": config.kernel,
@@ -86,6 +92,6 @@ def explain_call(call: Call) -> Explanation:
         return Explanation("no kernel: the product is empty")
     if not (checked.on_hopper or x.is_meta):
         return Explanation(f"plain torch on {x.device}, which is not a Hopper GPU")
-    path = f"Hopper kernel on {'an H100 (modelled)' if x.is_meta else x.device}"
+    path = f"Hopper kernel on {card_of(x)}"
     copies = {copy.name: copy.reason for copy in checked.copies()}
     return Explanation(path, copies, **explain_config(checked.choice()))

@@ -9,7 +9,7 @@ import torch
 import pytk._C as _C
 from pytk._ops import quantize_run
 from pytk._ops.checks import WIDE_TYPES, check_beside, check_tensor, needs_dispatcher
-from pytk._ops.explain import EXPLAINERS, Explanation
+from pytk._ops.explain import EXPLAINERS, Explanation, card_of
 from pytk._ops.no_gradient import refuse_backward
 from pytk._ops.quantize import check_quantizing
 from pytk._ops.quantize_run import QUANTIZING, empty_results, on_hopper
@@ -123,7 +123,7 @@ def _explain(x: Any, weight: Any, eps: Any, dtype: Any, granularity: Any, **opti
         return Explanation("no kernel: x is empty")
     if not (x.is_meta or _C._is_on_hopper(x, "x")):
         return Explanation(f"plain torch on {x.device}, which is not a Hopper GPU")
-    path = f"Hopper kernel on {'an H100 (modelled)' if x.is_meta else x.device}"
+    path = f"Hopper kernel on {card_of(x)}"
     names = [str(t).removeprefix("torch.") for t in (weight.dtype, x.dtype)]
     kernel = f"rms_norm_{names[0] if weight.dtype == x.dtype else 'float32'}_{names[1]}"
     if granularity in QUANTIZING:

@@ -73,6 +73,12 @@ class Store:
         """Of the contiguous tensor that views are taken of."""
         return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of the view of the dense tensor that has the store's own shape."""
+        n, k = self.shape[-2:]
+        return ((n * k, 1, n) if self.transposed else (n * k, k, 1))[-len(self.shape) :]
+
     def launchable(self) -> Launchable | None:
         """Every warm call asks, so the answer is kept until the store has other tensors."""
         kept = self.__dict__.get("_launchable")

@@ -146,7 +146,7 @@ class QuantizedTensor(CodedTensor):
         store, parts = self._store, self._stored_parts()
         *leading, n, k = store.shape
         size = max(n * k, 1)
-        strides = ((n * k, 1, n) if store.transposed else (n * k, k, 1))[-self.dim() :]
+        strides = store.strides[-self.dim() :]
         first = self.storage_offset() // size
         fits = self.dim() <= len(store.shape) and self.shape[-2:] == (n, k)
         dims = zip(self.shape, self.stride(), strides, strict=True)
@@ -320,9 +320,7 @@ def launchable(weight: Any) -> Launchable | None:
         is_matrix = isinstance(weight, torch.Tensor) and not weight.is_nested and weight.dim() > 1
         return plain_launchable(weight) if is_matrix else None
     store = weight._store
-    *_, n, k = store.shape
-    strides = ((n * k, 1, n) if store.transposed else (n * k, k, 1))[-len(store.shape) :]
-    if type(store) is not Store or weight.shape != store.shape or weight.stride() != strides:
+    if type(store) is not Store or weight.shape != store.shape or weight.stride() != store.strides:
         return None
     return None if weight.requires_grad and torch.is_grad_enabled() else store.launchable()
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+from pytk._ops.checks import needs_gradient
 from pytk._tensor import QuantizedTensor
 from pytk.nn._layer import QuantizedLayer
 
@@ -22,10 +23,6 @@ def is_plain_call(x: Any) -> bool:
         and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
         and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
     )
-
-
-def needs_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def obstacle(layers: Sequence[Any]) -> str | None:

@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 import pytk._C as _C
 from pytk._linear.product import Product
 from pytk._linear.steps import Finish, Result, run_steps
-from pytk._models.fusion.conditions import can_skip, is_plain_call, is_watched, needs_gradient, obstacle
+from pytk._models.fusion.conditions import can_skip, is_plain_call, is_watched, obstacle
 from pytk._models.fusion.joining import join
 from pytk._models.fusion.patterns import StandIn
-from pytk._ops.checks import WIDE_TYPES
+from pytk._ops.checks import WIDE_TYPES, needs_gradient
 from pytk._ops.norm import rms_norm
 from pytk.nn._layer import Projections
 
@@ -89,9 +89,8 @@ class FusedAttention(Fused):
 
 
 class FusedMlp(Fused):
-    _activation: tuple[
-        str, type, str
-    ]  # its name in the module, its class, and pytk's name for it with a gate
+    # Its name in the module, its class, and pytk's name for it with a gate.
+    _activation: tuple[str, type, str]
 
     def forward(self, *arguments: Any, **named: Any) -> Any:
         if len(arguments) == 1 and not named and self._can_run(x := arguments[0]):
