@@ -119,6 +119,14 @@ def _choose_top_k(
     normalizes: bool,
     scale: float,
 ) -> None: ...
+def _quantize_both_ways(
+    wide: torch.Tensor,
+    ends: torch.Tensor | None,
+    by_rows: tuple[Any, ...],  # its codes, scales and maxima, each a tensor or None
+    by_columns: tuple[Any, ...],
+    sharing: int,
+    finds_maxima: bool,
+) -> None: ...
 def _transpose(source: torch.Tensor, target: torch.Tensor) -> None: ...
 def _check_plan_memory(d: torch.Tensor, c: torch.Tensor | None, /, **other_inputs: Any) -> None: ...
 

@@ -1,7 +1,7 @@
 """Low-precision matrix multiplication on NVIDIA Hopper, from PyTorch."""
 
 # The private names here are those that pickles refer to.
-from pytk import nn
+from pytk import nn, train
 from pytk._custom.kernel import Kernel, load_kernel
 from pytk._jit.messages import CompileError, KernelWarning
 from pytk._linear.layer import linear
@@ -60,6 +60,7 @@ __all__ = [
     "rms_norm_quantize",
     "route",
     "to_blocked_scales",
+    "train",
     "tune",
 ]
 __version__ = "0.1.0"

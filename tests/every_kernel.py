@@ -70,6 +70,10 @@ SKINNY = [((), m, 2112 * pieces - 37, k) for pieces in (1, 2, 3, 4, 6, 8) for m,
 SKINNY += [((), 1, 1001, 16), ((3,), 9, 651, 1104), ((), 16, 4100, 4176)]
 
 
+# M, N and K for the strips family.
+FEW_ROWS = [(1, 16, 16), (16, 272, 400), (7, 1040, 1296), (3, 48, 9488), (2, 9008, 2064)]
+
+
 def nvfp4_call(x_type, layout, batch, m, n, k, device):
     """A call that copies nothing, and the values of its x and w."""
 
@@ -175,6 +179,42 @@ FUSED_CALLS = [
     *(FusedCall(*types, "gated", 13, 17440, 1040) for types in _WITH_16_BITS),
     FusedCall("fp8-block", torch.bfloat16, "quantizing", 1013, 4096),
 ]
+
+
+class Gradient(NamedTuple):
+    """The operands of a weight gradient, whose K is the tokens."""
+
+    x_type: torch.dtype
+    scales: str
+
+    def __str__(self):
+        return f"{str(self.x_type).removeprefix('torch.')}-{self.scales}"
+
+    def call(self, m, n, tokens, ends, device):
+        """And its exact result. Slabs that belong to no group hold values too, which must not count."""
+        k = tokens if ends is None else 128 * (tokens // 128 + len(ends) + 1)
+        x, w = Pairing(self.x_type, E4M3).operands(ternary, m, n, k, device)
+        call = {"x": x, "w": w}
+        if ends is not None:
+            call = {name: t.expand(len(ends), -1, -1) for name, t in call.items()}
+        for name, t in ("x", x), ("w", w):
+            if self.scales == "group":
+                scale = side_by_side(make_scale(t, "group").clamp(0.5, 2))
+                call[f"{name}_scale"] = scale.expand(*call[name].shape[:-1], -1)
+            else:
+                call[f"{name}_scale"] = make_scale(call[name], "row")
+        if ends is None:
+            return call, oracle.gemm(**call)[0]
+        left, right = (oracle.values(call[n]) * oracle.full_scale(call[f"{n}_scale"], call[n]) for n in "xw")
+        exact = np.empty((len(ends), m, n))
+        for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
+            first = (begin // 128 + group) * 128
+            own = slice(first, first + max(128, -(-(end - begin) // 128) * 128))
+            exact[group] = left[group, :, own] @ right[group, :, own].T
+        return call | {"k_ends": torch.tensor(ends, dtype=torch.int32, device=device)}, exact
+
+
+GRADIENTS = [Gradient(E4M3, "row"), Gradient(E5M2, "row"), Gradient(E4M3, "group")]
 
 
 def configs(call):

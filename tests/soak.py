@@ -21,6 +21,7 @@ from random_layer_calls import check_linear_steps, check_rms_norm
 from random_moe_calls import check_moe, check_route
 from random_nvfp4_calls import check_nvfp4_gemm, check_nvfp4_gemv
 from tqdm import tqdm
+from train_oracle import check_training
 
 KINDS = [
     *[check_gemm] * 5,
@@ -38,6 +39,8 @@ KINDS = [
     check_linear_steps,
     check_linear_steps,
     check_rms_norm,
+    check_training,
+    check_training,
 ]
 
 

@@ -41,6 +41,11 @@ struct ResidualParams {
   StridedMatrices residual;  // aligned and in 16 bits, or null
 };
 
+// Its residual is the output, which may also be fp32.
+struct AccumulateParams : ResidualParams {
+  static constexpr Name kind{"accumulate"};
+};
+
 struct GroupQuantizeParams {
   static constexpr Name kind{"group quantize"};
   float* scales;

@@ -47,10 +47,13 @@ struct Feature {
     gathered_x = 1 << 13,     // a table says which row of x each row of the product takes
     quantized_out = 1 << 14,  // the output gets group scales
     finish = 1 << 15,         // an activation with no gate, a residual, or both
+    k_groups = 1 << 16,       // each batch takes its own range of K
+    accumulate = 1 << 17,     // the product is added to the output
     // These only say what the call's layout allows, so a kernel may ignore them.
     x_scales_fit_tma = 1 << 11,
-    wide_loads = 1 << 12,  // 4-bit rows can be read 16 bytes at a time
-    optional = x_scales_fit_tma | wide_loads,
+    wide_loads = 1 << 12,            // 4-bit rows can be read 16 bytes at a time
+    group_scales_fit_tma = 1 << 18,  // those of both operands
+    optional = x_scales_fit_tma | wide_loads | group_scales_fit_tma,
   };
 };
 

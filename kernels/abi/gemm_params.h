@@ -7,6 +7,7 @@
 #include "../gemm/scheduler/stream_k_wave.h"
 #include "../gemm/scheduler/tile_order.h"
 #include "gemm.h"
+#include "k_groups.h"
 
 namespace pytk {
 
@@ -34,6 +35,12 @@ struct GroupedParams {
   static constexpr Name kind{"grouped"}, stream_k_kind{"grouped, stream"};
   TileOrder order;
   Groups groups;
+};
+
+struct KGroupedParams {
+  static constexpr Name kind{"k grouped"}, stream_k_kind{"k groups stream"};
+  TileOrder order;
+  KGroups groups;
 };
 
 template <class Params>
@@ -99,6 +106,14 @@ struct TmaKScalesParams : KScalesParams {
   struct Maps {
     CUtensorMap x;
   };
+};
+
+struct GroupScalesParams {
+  static constexpr Name kind{"group scales"};
+  struct Maps {
+    CUtensorMap x, w;
+  };
+  int x_batch_step, w_batch_step;  // 0 where one matrix of scales serves every batch, else 1
 };
 
 // Epilogue steps

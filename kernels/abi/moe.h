@@ -3,9 +3,7 @@
 // A pair is a token and one of its choices, numbered token * top_k + slot.
 #pragma once
 
-#include "fused.h"
-#include "gemm_params.h"
-#include "small_m.h"
+#include "strips.h"
 
 namespace pytk {
 
@@ -76,29 +74,14 @@ struct CombineGlobals {
   int cols;
 };
 
-// A strip is the rows of one expert's matrix that a warp multiplies at once. A warp takes its K in turns,
-// each as long as its registers hold.
-inline constexpr int strip_rows = 16;
-PYTK_SHARED constexpr int strip_turn_k(bool is_decoded, DType type) {
-  return is_decoded ? 256 : 256 / size_of(type);
-}
-inline constexpr int few_tokens_warps = 32, few_tokens_most_bytes = 96 * 1024;
-
-struct FewTokensGlobals {
+// The vectors are a row for each token and the results one for each pair, or in the second product the
+// reverse.
+struct FewTokensGlobals : StripGlobals {
   Choices choices;
-  bool is_down;          // the second product, or else the first
-  StridedMatrices from;  // a row for each token, or for each pair
-  Output to;             // a row for each pair, or for each token
-  Quantizing quantizing;
+  bool is_down;  // the second product, or else the first
   ActivationChoice activation;
-  ByteMatrices codes, coded_scales;
-  KScales block_scales;
-  Factors row_scales, bias;
   float decoding_factor;
-  int n, k, turns;
-  int strips;               // in a block
-  Divisor warps_per_strip;  // they take turns in turn
-  Divisor vector_packets;   // in one padded vector
+  int strips;  // in a block
 };
 
 inline constexpr int top_k_warps = 4;

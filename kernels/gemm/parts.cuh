@@ -1,6 +1,7 @@
 // The GEMM template, and every part that belongs to no weight format.
 #pragma once
 
+#include "epilogue/accumulate.cuh"
 #include "epilogue/activations.cuh"
 #include "epilogue/addend.cuh"
 #include "epilogue/chosen.cuh"
@@ -13,6 +14,7 @@
 #include "launch.cuh"
 #include "load/tma_loaders.cuh"
 #include "mainloop/direct.cuh"
+#include "mainloop/group_scaled.cuh"
 #include "mainloop/promoted.cuh"
 #include "mainloop/promoted_register.cuh"
 #include "mainloop/register_operand.cuh"
@@ -20,6 +22,7 @@
 #include "mainloop/scale_readers.cuh"
 #include "scheduler/dense.cuh"
 #include "scheduler/grouped.cuh"
+#include "scheduler/k_grouped.cuh"
 #include "scheduler/lockstep.cuh"
 #include "scheduler/split_k.cuh"
 #include "scheduler/stream_k.cuh"

@@ -3,84 +3,15 @@
 // Hardly two tokens share an expert, so each pair is a matrix times a vector, and the time is that of reading
 // the weights. A block takes a few strips. In the first product those are the gate's and the up projection's
 // rows for 16 of a pair's activations. In the second they are the same 16 rows of each expert that a token
-// chose, so the block has the whole weighted sum. Every block quantises its own vectors.
+// chose, so the block has the whole weighted sum. The vectors of pairs with no expert hold anything,
+// and are never multiplied.
 #pragma once
 
-#include "../sm90/cp_async.cuh"
+#include "../small_m/vectors.cuh"
 #include "choices.cuh"
 #include "rows.cuh"
-#include "strips.cuh"
 
 namespace pytk {
-
-// A block's vectors in shared memory, padded with zeros to whole turns. For 8-bit weights they give way to
-// their codes in fp16, with a scale for each group. Rows of pairs with no expert hold anything, and are never
-// multiplied.
-template <class T, DType Type>
-class Vectors {
- public:
-  PYTK_DEVICE Vectors(const FewTokensGlobals& g, char* memory)
-      : g_(g),
-        packets_((g.is_down ? g.strips : 1) * g.vector_packets.value),
-        wide_(reinterpret_cast<Packet<T>*>(memory)) {}
-
-  // The weights have taken the registers, so these go straight to shared memory.
-  PYTK_DEVICE void start_loads(int first_row) const {
-    for (int at = threadIdx.x; at < packets_; at += blockDim.x) {
-      int packet = at;
-      const int row = first_row + g_.vector_packets.split(packet);
-      const bool exists = packet * packet_cols < g_.k;
-      copy_async(shared_address(wide_ + at), address_of<T>(g_.from, {0, row, exists * packet * packet_cols}),
-                 exists * sizeof(Packet<T>));
-    }
-  }
-
-  // A thread quantises the packets that it loaded. There are as many as whole warps take.
-  PYTK_DEVICE void finish() const {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    if constexpr (size_of(Type) == 1) {
-      __shared__ uint32_t of_row[few_tokens_warps];
-      const bool by_rows = g_.quantizing == Quantizing::row;
-      const auto largest_of_row = [&](int at) -> uint32_t& { return of_row[g_.vector_packets.split(at)]; };
-      if (by_rows) {
-        if (threadIdx.x < few_tokens_warps) of_row[threadIdx.x] = 0;
-        __syncthreads();
-        for (int at = threadIdx.x; at < packets_; at += blockDim.x) {
-          const uint32_t largest = __reduce_max_sync(~0u, wide_[at].largest());
-          if (kittens::laneid() == 0) atomicMax(&largest_of_row(at), largest);
-        }
-        __syncthreads();
-      }
-#pragma unroll 1
-      for (int at = threadIdx.x; at < packets_; at += blockDim.x) {
-        const Packet<T> packet = wide_[at];
-        const Quantizer<Type> quantizer(by_rows ? largest_of_row(at) : team_max<team>(packet.largest()));
-        const Packet<uint8_t> codes = quantizer.round(packet);
-        wide_[at] = {{widen_codes<Type>(codes.words[0], false), widen_codes<Type>(codes.words[0], true),
-                      widen_codes<Type>(codes.words[1], false), widen_codes<Type>(codes.words[1], true)}};
-        if (at % team == 0) all_scales()[at / team] = quantizer.scale();
-      }
-    }
-    __syncthreads();
-  }
-
-  PYTK_DEVICE const char* values(int vector, int k) const {
-    return reinterpret_cast<const char*>(wide_ + place(vector, k));
-  }
-  PYTK_DEVICE const float* scales(int vector, int k) const { return all_scales() + place(vector, k) / team; }
-
- private:
-  static constexpr unsigned team = scale_group / packet_cols;
-
-  PYTK_DEVICE unsigned place(int vector, unsigned k) const {
-    return vector * g_.vector_packets.value + k / packet_cols;
-  }
-  PYTK_DEVICE float* all_scales() const { return reinterpret_cast<float*>(wide_ + packets_); }
-
-  const FewTokensGlobals& g_;
-  int packets_;
-  Packet<T>* wide_;
-};
 
 // The first 16 threads call it, with each warp's share of its strip's results.
 PYTK_DEVICE void finish_strips(const FewTokensGlobals& g, const float (*shares)[strip_rows]) {
@@ -107,9 +38,9 @@ PYTK_DEVICE void finish_strips(const FewTokensGlobals& g, const float (*shares)[
 // blockIdx.y is the pair in the first product, and the token in the second. `T` is the tokens' type.
 template <class Strip, class T>
 __global__ __launch_bounds__(32 *
-                             few_tokens_warps) void few_tokens(const __grid_constant__ FewTokensGlobals g) {
+                             most_strip_warps) void few_tokens(const __grid_constant__ FewTokensGlobals g) {
   extern __shared__ __align__(1024) char dynamic_shared[];
-  __shared__ float shares[few_tokens_warps][strip_rows];
+  __shared__ float shares[most_strip_warps][strip_rows];
   const int lane = kittens::laneid(), warp = uniform_warp_id();
   int turn = warp, found[1], &expert = found[0];
   const int which = g.warps_per_strip.split(turn);
@@ -127,11 +58,11 @@ __global__ __launch_bounds__(32 *
   Strip strip;
   if (turn < turns) strip.load(g, expert, row, turn);
   if (g.is_down) follow_previous_kernel();
-  const Vectors<T, Strip::vector_type> vectors(g, dynamic_shared);
+  const Vectors<T, Strip::vector_type> vectors(g, g.is_down ? g.strips : 1, dynamic_shared);
   int pair = blockIdx.y;
   vectors.start_loads(g.is_down ? blockIdx.y * g.strips : g.choices.top_k.split(pair));
   // A warp's share of a result is its sum times a factor, plus an offset.
-  __shared__ float factors[few_tokens_warps][strip_rows];
+  __shared__ float factors[most_strip_warps][strip_rows];
   if (lane < strip_rows) {
     const EarlyFactor scale(g.row_scales, expert, row + lane, g.n, expert >= 0),
         bias(g.bias, expert, row + lane, g.n, expert >= 0),

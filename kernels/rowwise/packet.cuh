@@ -46,6 +46,15 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Packet {
     return __float_as_uint(both.value(0));
   }
 
+  // Each element becomes the larger of itself and the other's magnitude, in the same order.
+  PYTK_DEVICE void raise_to(const Packet& other) {
+#pragma unroll
+    for (int i = 0; i < packet_cols / per_word; ++i) {
+      words[i] = per_word == 1 ? max(words[i], other.words[i] & 0x7fffffff)
+                               : __vmaxu2(words[i], other.words[i] & 0x7fff7fff);
+    }
+  }
+
   // The slow ways, for edges and odd strides. Elements outside the matrix read as zero.
   __device__ __noinline__ static Packet gather(const bits* from, int64_t stride, int count) {
     Packet packet{};

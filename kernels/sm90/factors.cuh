@@ -32,6 +32,12 @@ PYTK_DEVICE float select_factor_value(uint32_t bits, DType type) {
   return value;
 }
 
+// One element of factors that have data.
+PYTK_DEVICE float load_factor(const Factors& factors, int64_t index) {
+  if (factors.type == DType::fp32) return __ldcg(static_cast<const float*>(factors.data) + index);
+  return factor_value(__ldcg(static_cast<const uint16_t*>(factors.data) + index), factors.type);
+}
+
 // Rows past the edge repeat the last one: their results are never stored, and nothing outside is read.
 PYTK_DEVICE int64_t factor_index(const Factors& factors, int batch, int row, int rows) {
   return batch * factors.batch_stride + min(row, rows - 1) * factors.row_stride;

@@ -16,8 +16,10 @@ from pytk._bench.models import WIDE, unseen_shapes
 from pytk._bench.moe import GPT_OSS, MODELS, ROUTERS, TOKENS, moe, route
 from pytk._bench.nvfp4 import both_packed, gemv, weights_only
 from pytk._bench.plans import planned
+from pytk._bench.train import grouped_layer, mlp, weight_gradient
 from pytk._bench.whole_model import whole_model
 from pytk._formats import FORMATS
+from pytk.train._recipes import RECIPES
 
 SQUARE = [(4096, 4096, 4096), (8192, 8192, 8192)]
 LARGE = [
@@ -224,6 +226,35 @@ _FIXED = [
             axes="M,K",
         )
         for name in ("row", "group")
+    ),
+    *(
+        Suite(
+            f"train-{recipe}{'-compiled' * compiled}",
+            f"a SwiGLU MLP's forward and backward, {recipe} recipe, {'compiled' if compiled else 'eager'}",
+            [(8192, 4096, 14336)],
+            partial(mlp, recipe=recipe, compiled=compiled),
+            "eager",
+            "T,H,I",
+        )
+        for compiled in (False, True)
+        for recipe in RECIPES
+    ),
+    *(
+        Suite(
+            f"train-grouped-{recipe}",
+            f"forward and backward through uneven experts, {recipe} recipe",
+            [(8, 2048, 4096, 7168)],
+            partial(grouped_layer, recipe=recipe),
+            "eager",
+            "G,mean M,N,K",
+        )
+        for recipe in RECIPES
+    ),
+    Suite(
+        "train-gradient",
+        "a weight gradient with group scales on both operands, added to fp32",
+        [(14336, 4096, 8192), (4096, 14336, 8192), (4096, 4096, 8192), (7168, 2048, 4096)],
+        weight_gradient,
     ),
     Suite("wide-fp8", "real layers, FP8 with tensor scales", WIDE, fp8),
     Suite("wide-row", "real layers, FP8 with row scales", WIDE, partial(fp8, row_scales=True)),

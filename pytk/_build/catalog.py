@@ -49,6 +49,7 @@ _MAINLOOPS = {
     "scaled": "ScaledMainloop",
     "block_scaled": "BlockScaledMainloop",
     "scaled_by_copy": "TmaScaledMainloop",
+    "group_scaled": "GroupScaledMainloop",
     "decoded": "RegisterMainloop",
     "decoded_promoted": "PromotedRegisterMainloop",
 }
@@ -60,13 +61,15 @@ _LOADERS = {
 } | {
     name: f"TmaXLoader<tile>, PieceLoader<tile, {pieces.weights}>" for name, pieces in _PIECE_FORMATS.items()
 }
-# The steps that a layer's kernel has between its scales and its store.
+# The steps that a kernel has between its scales and its store.
 _FUSED_STEPS = {
     "": (),
     "finishing": ("ChosenActivation", "Residual"),
     "gated": ("ChosenGate",),
     "quantizing": ("ChosenGate", "GroupQuantize"),
+    "gradient": ("Accumulate",),
 }
+_SCHEDULERS = {"": "DenseOrGroupedScheduler", "gradient": "DenseOrKGroupedScheduler"}
 _GEMM_HEADERS = (*_PIECE_HEADERS, "formats/pieces/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
 _WIDE_TYPES = {"float32": "float", "float16": "half", "bfloat16": "nv_bfloat16"}
 _LARGE_TILE = 128 * 176  # no smaller one is chosen for a GEMM of many long waves
@@ -95,7 +98,9 @@ class GemmKernel:
     def _scheduler(self) -> str:
         shape = self.shape
         is_large = shape.tile_m * shape.tile_n >= _LARGE_TILE
-        scheduler = "DenseScheduler<tile>" if self.fused else "DenseOrGroupedScheduler<tile>"
+        scheduler = f"{_SCHEDULERS.get(self.fused, 'DenseScheduler')}<tile>"
+        if self.mainloop == "group_scaled":
+            return scheduler  # with stream-K it would spill
         if shape.tile_m <= ONE_TMA_BOX and not (self.fused and is_large):
             scheduler = f"SplitK<{scheduler}>"
         return f"Lockstep<StreamK<{scheduler}>>" if is_large else f"StreamK<{scheduler}>"
@@ -170,6 +175,17 @@ def _layer_kernels() -> list[GemmKernel]:
     ]
 
 
+def _gradient_kernels() -> list[GemmKernel]:
+    """Those of pytk.train's weight gradients. The plain kernels serve a small one, unless it has groups."""
+    return [
+        *(GemmKernel(x, "e4m3", "promoted", shapes.T128x256, fused="gradient") for x in ("e4m3", "e5m2")),
+        *(
+            GemmKernel("e4m3", "e4m3", "group_scaled", shape, fused="gradient")
+            for shape in shapes.GROUP_SCALED
+        ),
+    ]
+
+
 def _rowwise_source() -> str:
     by_region = ("quantize_groups", "find_maxima", "quantize_tensor", "quantize_static", "dequantize")
     kernels = {name: (f"{name}<T>", 256) for name in by_region}
@@ -205,6 +221,32 @@ def _rowwise_source() -> str:
         ),
         [f'add_kernel<{function}>("{name}", {threads})' for function, name, threads in added],
     )
+
+
+def _both_ways_source() -> str:
+    kernels = {"find_line_maxima": "find_line_maxima<{}>"} | {
+        f"quantize_both_ways_{name}": f"quantize_both_ways<{{}}, DType::{short}>"
+        for short, name in (("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2"))
+    }
+    additions = [
+        f'add_kernel<{template.format(cuda_type)}>("{name}_{torch_name}", both_ways_threads)'
+        for torch_name, cuda_type in _WIDE_TYPES.items()
+        for name, template in kernels.items()
+    ]
+    return _unit_source(("rowwise/both_ways.cuh",), additions)
+
+
+def _few_rows_source() -> str:
+    strips = {
+        f"{type}_{sums}": f"PlainStrip<DType::{type}>, Accumulation::{sums}"
+        for type, sums in (("e4m3", "promoted"), ("e4m3", "scaled"), ("int8", "direct"))
+    } | {
+        w: f"PieceStrip<{weights}, DType::e4m3>, Accumulation::promoted"
+        for w, (weights, is_fp8) in _PIECE_WEIGHTS.items()
+        if is_fp8
+    }
+    additions = [f'add_gemm<FewRowsLaunch<{strip}>>("strips_{name}")' for name, strip in strips.items()]
+    return _unit_source((*_PIECE_HEADERS, "small_m/few_rows.cuh"), additions)
 
 
 def _small_m_source() -> str:
@@ -252,7 +294,7 @@ def _moe_source() -> str:
             f'add_kernel<combine_rows<{cuda_type}>>("combine_rows_{name}", combine_threads)',
             *(
                 f'add_kernel<few_tokens<{strip}, {cuda_type}>>("few_tokens_{weights}_{name}", '
-                "32 * few_tokens_warps, few_tokens_most_bytes)"
+                "32 * most_strip_warps, most_vector_bytes)"
                 for weights, strip in strips.items()
             ),
         ]
@@ -293,7 +335,7 @@ def builtin_sources(jobs: int = 1) -> dict[str, str]:
 
     The kernels' order, by which the planner breaks ties, is the same for any number of jobs.
     """
-    kernels = _layer_kernels() + _plain_kernels()
+    kernels = _layer_kernels() + _plain_kernels() + _gradient_kernels()
     # At least four, so that the other files can fill the cores while the last of them ends.
     size = -(-len(kernels) // min(max(jobs, 4), 16))
     sources = {
@@ -301,6 +343,8 @@ def builtin_sources(jobs: int = 1) -> dict[str, str]:
     }
     return sources | {
         "rowwise": _rowwise_source(),
+        "both_ways": _both_ways_source(),
+        "few_rows": _few_rows_source(),
         "small_m": _small_m_source(),
         "moe": _moe_source(),
         "fused_experts": _fused_experts_source(),

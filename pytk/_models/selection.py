@@ -13,13 +13,14 @@ from pytk._formats import Format, format_named
 from pytk._tensor import QuantizedTensor
 from pytk.nn._experts import experts_obstacle, is_experts, weight_names
 from pytk.nn._layer import QuantizedLayer
-from pytk.nn._linear import Linear, is_conv1d
+from pytk.nn._linear import Linear, class_before_conversion, is_conv1d
 from pytk.nn._slot import local_of
 
 # A subclass that has its own version of one of these would lose it.
 _REPLACED_METHODS = {name for name, member in vars(QuantizedLayer).items() if callable(member)}
 # Their forward is torch.nn.Linear's, written another way.
 _PLAIN_SUBCLASSES = {"FalconLinear"}
+NO_LAYER = "no linear layer"
 
 
 def check_model(model: object) -> None:
@@ -34,13 +35,14 @@ def obstacle(module: torch.nn.Module) -> str | None:
     if is_experts(module):
         return experts_obstacle(module)
     if not (isinstance(module, torch.nn.Linear) or is_conv1d(module)):
-        return "no linear layer"
+        return NO_LAYER
     if module._parameters.get("weight") is None:
         return "computed weights"
     if isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "never called by its owner"
     if isinstance(module, torch.nn.Linear):
-        for kind in type(module).__mro__[: type(module).__mro__.index(torch.nn.Linear)]:
+        classes = class_before_conversion(module).__mro__
+        for kind in classes[: classes.index(torch.nn.Linear)]:
             own = _REPLACED_METHODS & vars(kind).keys()
             if own - ({"forward"} if kind.__name__ in _PLAIN_SUBCLASSES else set()):
                 return f"has its own {min(own)}"
@@ -88,6 +90,11 @@ def _adapters(model: torch.nn.Module) -> set[torch.nn.Module]:
     return adapters
 
 
+def spared_modules(model: torch.nn.Module, skip: str | Iterable[str]) -> dict[torch.nn.Module, str]:
+    """With the reason for each."""
+    return dict.fromkeys(_adapters(model), "adapter") | dict.fromkeys(_skipped(model, skip), "skipped")
+
+
 def _memory_of(tensor: torch.Tensor) -> int:
     is_opaque = tensor.is_meta or tensor.numel() == 0 or type(tensor.data) is not torch.Tensor
     return id(tensor) if is_opaque else tensor.data_ptr()
@@ -107,7 +114,7 @@ class Selection:
         self.model, self.scheme = model, scheme
         self.layers: dict[str, Any] = {}
         self.reasons: dict[torch.nn.Module, str] = {}
-        spared = dict.fromkeys(_adapters(model), "adapter") | dict.fromkeys(_skipped(model, skip), "skipped")
+        spared = spared_modules(model, skip)
         owners = Counter(
             _memory_of(p) for module in model.modules() for p in module.parameters(recurse=False)
         )

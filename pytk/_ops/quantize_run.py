@@ -13,7 +13,7 @@ GRANULARITIES = {"tensor": 0, "row": 1, "group": 1, "block": 2}
 # Those that a layer's kernels apply to rows, as the binding's Quantizing numbers them.
 QUANTIZING = {None: 0, "row": 1, "group": 2}
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
-_SMALLEST_SCALE = 2.0**-126
+SMALLEST_SCALE = 2.0**-126
 
 
 def _groups(extent: int) -> int:
@@ -71,7 +71,7 @@ def _plain_quantize(wide: torch.Tensor, narrow: torch.Tensor, scale: torch.Tenso
         largest = reduce(padded, "b (r height) (c width) -> b r c", "max", height=height, width=GROUP)
     # A tensor, since on a GPU torch divides by a number through its reciprocal.
     top = torch.full_like(largest, LARGEST[narrow.dtype])
-    scale.copy_(torch.where(largest.isfinite(), (largest / top).clamp(min=_SMALLEST_SCALE), torch.nan))
+    scale.copy_(torch.where(largest.isfinite(), (largest / top).clamp(min=SMALLEST_SCALE), torch.nan))
     divisor = spread(scale, *wide.shape[1:])
     quotient = torch.where(divisor.isnan(), 0, values / divisor)
     narrow.copy_(round_to(quotient.round() if narrow.dtype == torch.int8 else quotient, narrow.dtype))
@@ -91,7 +91,7 @@ def on_hopper(name: str, tensor: torch.Tensor) -> bool:
 def quantize(t: torch.Tensor, dtype: torch.dtype, granularity: str) -> tuple[torch.Tensor, torch.Tensor]:
     data, scale = empty_results(t, dtype, granularity)
     if t.numel() == 0:
-        return data, scale.fill_(_SMALLEST_SCALE)
+        return data, scale.fill_(SMALLEST_SCALE)
     runs_kernel = on_hopper("t", t)
     if runs_kernel and t.dim() == 2 and granularity != "tensor" and not t.is_neg():
         # Layers do this on every call, and reshaping would double their host time.

@@ -6,6 +6,7 @@ import torch
 
 import pytk._C as _C
 from pytk._ops.call import Call
+from pytk._ops.k_groups import plain_calls
 from pytk._ops.plain import plain_gemm, warn_if_accelerator
 from pytk._ops.repack import ROW_ALIGNMENT, with_aligned_rows
 
@@ -49,6 +50,9 @@ def run_gemm(call: Call) -> torch.Tensor:
     call = call | {"out": out}
     if call.get("w_format") and not (checked.on_hopper and x.shape[-1]):
         PLAIN_PATHS[call["w_format"]](call, checked)
+    elif not checked.on_hopper and (call.get("accumulate") or call.get("k_ends") is not None):
+        for plain, part in plain_calls(call):
+            part.copy_(run_gemm(plain) + part if call.get("accumulate") else run_gemm(plain))
     elif not checked.on_hopper:
         warn_if_accelerator(out.device)
         plain_gemm(call, checked)

@@ -54,8 +54,8 @@ def activation_of(module: Any) -> Activation | None:
     return None
 
 
-def experts_obstacle(module: Any) -> str | None:
-    """Why pytk.moe cannot stand in for this module of experts, or None if it can."""
+def structure_obstacle(module: Any) -> str | None:
+    """Why this module of experts is more than two products around an activation, or None if it is not."""
     kind = getattr(module, "_converted_from", type(module))
     code = getattr(kind.forward, "__code__", None)
     if not getattr(code, "co_filename", "").endswith("transformers/integrations/moe.py"):
@@ -68,6 +68,13 @@ def experts_obstacle(module: Any) -> str | None:
     own = {name for name, _ in module.named_parameters()}
     if others := sorted(own ^ set(parameter_names(module))):
         return f"has {'a' if others[0] in own else 'no'} parameter {others[0]}"
+    return None
+
+
+def experts_obstacle(module: Any) -> str | None:
+    """Why pytk.moe cannot stand in for this module of experts, or None if it can."""
+    if reason := structure_obstacle(module):
+        return reason
     return None if activation_of(module) else "has an activation that pytk.moe lacks"
 
 

@@ -60,6 +60,11 @@ class Linear(QuantizedLayer, torch.nn.Linear, metaclass=ABCMeta):
         return f"{super().extra_repr()}, {self._scheme_repr()}"
 
 
+def class_before_conversion(module: object) -> Any:
+    """The class that a module had before pytk gave it one of its own."""
+    return vars(type(module)).get("_converted_from", type(module))
+
+
 def is_conv1d(layer: object) -> bool:
     """transformers' Conv1D is a linear layer whose weight is [in_features, out_features]."""
     kind = getattr(layer, "_converted_from", type(layer))
@@ -97,7 +102,8 @@ def convert(layer: Any, store: Store, dtype: torch.dtype, name: str = "") -> Non
     `name` is the layer's in its model, for errors.
     """
     if not isinstance(layer, Linear):
-        layer.__class__ = Linear if type(layer) is torch.nn.Linear else _quantized_class(layer.__class__)
+        original = class_before_conversion(layer)
+        layer.__class__ = Linear if original is torch.nn.Linear else _quantized_class(original)
     layer.out_features, layer.in_features = store.shape
     unnamed = f"the weight of a pytk.nn.Linear({layer.in_features}, {layer.out_features})"
     layer._install(store, dtype, f"{name}.weight" if name else vars(layer).get("_weight_name", unnamed))

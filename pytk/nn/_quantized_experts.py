@@ -15,6 +15,7 @@ from pytk._tensor.store import Store, lasting
 from pytk.nn import _experts, _state
 from pytk.nn._accelerate import offloaded_weights
 from pytk.nn._layer import store_of
+from pytk.nn._linear import class_before_conversion
 from pytk.nn._slot import Parameters, as_parameter
 
 
@@ -159,8 +160,7 @@ def convert_experts(module: Any) -> None:
     """Makes the module call pytk.moe where it stands, so its hooks and every reference to it stay good."""
     if not isinstance(module, QuantizedExperts):
         module._activation = _experts.activation_of(module)
-        original: Any = type(module)
-        module.__class__ = _quantized_class(original)
+        module.__class__ = _quantized_class(class_before_conversion(module))
     vars(module)["_parameters"] = Parameters(module._parameters)
     if "_old_forward" in vars(module):  # what accelerate's device hook calls
         module._old_forward = MethodType(QuantizedExperts.forward, module)

@@ -32,6 +32,11 @@ PIECES = """
             call, x, w = Pieces(Int4Layout(128, fp8=True), E4M3).call((), m, n, k, "cuda")
             check(call | {"max_sms": max_sms}, oracle.gemm(x, w)[0])
 """
+GRADIENT = """
+        for gradient, ends in itertools.product(GRADIENTS[::2], (None, [0, 30, 656, 4000])):
+            call, exact = gradient.call(403, 651, 4200, ends, "cuda")
+            check(call | {"max_sms": 7}, exact)
+"""
 
 
 def e4m3(mainloop, *tiles):
@@ -52,6 +57,13 @@ CASES = {
     ),
     "nvfp4": (NVFP4, decoding("bf16", "nvfp4", "decoded")),
     "int4-fp8": (PIECES, decoding("e4m3", "int4_g128_fp8", "decoded_promoted")),
+    "gradient": (
+        GRADIENT,
+        [
+            GemmKernel("e4m3", "e4m3", "promoted", shapes.T128x256, fused="gradient"),
+            GemmKernel("e4m3", "e4m3", "group_scaled", shapes.GROUP_SCALED[0], fused="gradient"),
+        ],
+    ),
 }
 
 
@@ -73,14 +85,15 @@ def test_late_warps_change_nothing(case, tmp_path):
         f"""
         {code_that_loads(tmp_path, kernels, late_warps=True)}
         import faulthandler, itertools, oracle, torch
-        from every_kernel import Int4Layout, Pairing, Pieces, check_every_config, configs, nvfp4_call
+        from every_kernel import GRADIENTS, Int4Layout, Pairing, Pieces
+        from every_kernel import check_every_config, configs, nvfp4_call
         from inputs import E4M3, ternary
         faulthandler.dump_traceback_later(120, exit=True)
         VARIANT, ran = {case!r}, set()
 
         def check(call, exact):
             check_every_config(call, exact, torch.float32)
-            ran.update(config.kernel for config in configs(call) if config.streams_k)
+            ran.update(c.kernel for c in configs(call) if c.streams_k or "group_scaled" in c.kernel)
         {calls}
         assert ran == { {kernel.name for kernel in kernels} }, ran
         """

@@ -5,7 +5,7 @@ from hooked_kernels import HOOKS, code_that_loads
 from inputs import ROOT, run_python
 
 from pytk._build.catalog import GemmKernel
-from pytk._build.shapes import Shape, T128x64
+from pytk._build.shapes import GROUP_SCALED, Shape, T128x64
 
 FAULTS = [
     "drop_the_last_column",
@@ -18,11 +18,30 @@ FAULTS = [
     "drop_a_partial_sum",
 ]
 WRONG_ZERO_POINT = "take_a_neighbours_zero_point"
+# The source file that each is built into, and the test that must catch it with its arguments.
+OTHER_FAULTS = {
+    "take_the_next_groups_slab": (
+        None,
+        "gpu/test_weight_gradients.py",
+        "test_ragged_gradients(GRADIENTS[2], [1, 900])",
+    ),
+    "take_a_neighbours_group_scale": (
+        None,
+        "gpu/test_weight_gradients.py",
+        "test_ragged_gradients(GRADIENTS[2], None)",
+    ),
+    "drop_a_warps_share": ("few_rows", "gpu/test_few_rows.py", "test_plain_weights(PAIRINGS[0])"),
+    "miss_a_lines_first_values": (
+        "both_ways",
+        "train/test_both_ways.py",
+        "test_each_orientation_is_quantizes('group', torch.bfloat16, 'cuda')",
+    ),
+}
 
 
 def test_the_kernels_have_these_hooks_and_no_others():
     """This needs no GPU, so CI notices when a change to the kernels leaves a fault behind."""
-    assert {*FAULTS, WRONG_ZERO_POINT, "every_lane_arrives"} == HOOKS
+    assert {*FAULTS, *OTHER_FAULTS, WRONG_ZERO_POINT, "every_lane_arrives"} == HOOKS
 
 
 @pytest.mark.gpu
@@ -60,3 +79,22 @@ def test_a_fault_in_decoding_is_caught(fault, tmp_path):
         """
     )
     assert "AssertionError" in result.stderr if fault else result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+@pytest.mark.parametrize("is_planted", [False, True])
+@pytest.mark.parametrize("fault", OTHER_FAULTS)
+def test_a_fault_in_training_or_in_few_rows_is_caught(fault, is_planted, tmp_path):
+    source, file, call = OTHER_FAULTS[fault]
+    kernels = (
+        [] if source else [GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED[0], fused="gradient")]
+    )
+    result = run_python(
+        f"""
+        {code_that_loads(tmp_path, kernels, fault if is_planted else None, others=[source] if source else [])}
+        import runpy
+        eval({call!r}, runpy.run_path({str(ROOT / "tests" / file)!r}))
+        """
+    )
+    assert "AssertionError" in result.stderr if is_planted else result.returncode == 0, result.stderr

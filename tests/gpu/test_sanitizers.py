@@ -11,7 +11,7 @@ from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
 from pytk._build.catalog import GemmKernel
-from pytk._build.shapes import S16x64, T128x64, T128x96
+from pytk._build.shapes import GROUP_SCALED, S16x64, T128x64, T128x96
 
 pytestmark = [
     pytest.mark.gpu,
@@ -21,7 +21,7 @@ every_tool = pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racechec
 
 # In these kernels a warp reads or writes shared memory together, and then one lane arrives on a semaphore.
 # racecheck credits only that lane's accesses. The last two tests show that it objects to nothing else.
-ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_(scaled|block_scaled|fused|gathered)")
+ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_(scaled|block_scaled|group_scaled|fused|gathered)")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
@@ -141,6 +141,42 @@ def test_layers_and_norms(tool):
 
 
 @every_tool
+def test_training(tool):
+    assert_clean(
+        tool,
+        """
+        from every_kernel import GRADIENTS
+        wild = torch.tensor([-7, 150, 20, 10**9], dtype=torch.int32).cuda()
+        for gradient in GRADIENTS:
+            call = gradient.call(197, 264, 300, [0] * 4, "cuda")[0] | dict(k_ends=wild)
+            for dtype in torch.float32, torch.bfloat16:
+                run_configs(call | dict(out=torch.zeros(4, 197, 264, dtype=dtype).cuda(), accumulate=True))
+        for recipe, (n, k) in itertools.product(("tensor", "row", "block"), ((136, 144), (5, 131))):
+            x, w = torch.randn(403, k).bfloat16().cuda(), torch.randn(4, n, k).cuda()
+            pytk.train.grouped_linear(x.requires_grad_(), w.requires_grad_(), wild, recipe).sum().backward()
+            pytk.train.Linear(k, n, device="cuda", recipe=recipe)(x).sum().backward()
+        """,
+    )
+
+
+@every_tool
+def test_few_rows(tool):
+    assert_clean(
+        tool,
+        """
+        from every_kernel import FEW_ROWS
+        schemes = "fp8", "fp8-block", "int8", "int4-fp8", "mxfp4-fp8"
+        for scheme, (m, n, k) in itertools.product(schemes, FEW_ROWS[:2]):
+            x, bias = torch.randn(m, k).bfloat16().cuda(), torch.randn(n).cuda()
+            w = pytk.quantize_weight(torch.randn(n, k).to(x), scheme)
+            for given in x, x.float():
+                assert pytk.explain(pytk.linear, given, w, bias).kernel.startswith("strips")
+                pytk.linear(given, w, bias)
+        """,
+    )
+
+
+@every_tool
 def test_nvfp4(tool):
     assert_clean(
         tool,
@@ -246,14 +282,17 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
         GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x96),
         GemmKernel("e4m3", "e4m3", "block_scaled", S16x64),
+        GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED[0], fused="gradient"),
     ]
     code = f"""
         {code_that_loads(tmp_path, kernels, "every_lane_arrives" if every_lane else None)}
         x, w = PAIRINGS[2].operands(ternary, 197, 403, 2064, "cuda")
-        call = PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w))
-        for config in configs(call):
-            if config.cluster == (1, 1, 1):
-                run_forced(call, config)
+        from every_kernel import GRADIENTS
+        gradient = GRADIENTS[2].call(197, 403, 2064, None, "cuda")[0]
+        for call in PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w)), gradient:
+            for config in configs(call):
+                if config.cluster == (1, 1, 1):
+                    run_forced(call, config)
         """
     reported = {re.search(r"gemm_\w+", access)[0] for access in assert_clean("racecheck", code)}
     assert reported == (set() if every_lane else {kernel.name for kernel in kernels})

@@ -19,6 +19,7 @@ LAYERS = [
     "_bench",
     "compat",
     "",
+    "train",
     "_models",
     "nn",
     "_linear",

@@ -8,7 +8,9 @@ import random
 import pytest
 import torch
 from every_kernel import (
+    FEW_ROWS,
     FUSED_CALLS,
+    GRADIENTS,
     NVFP4_X_TYPES,
     PAIRINGS,
     PIECES,
@@ -128,6 +130,9 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
             call = pieces.call(batch, m, 16, 16, "cpu")[0]
             calls.append(call | {"w": w, "w_scale": scale, "w_shape": (n, 16)})
     calls += [gemv_call(x_type, "linear", (3,), 139, 4160, "cpu")[0] for x_type in NVFP4_X_TYPES]
+    calls += [gradient.call(9, 9, 400, [7], "cpu")[0] for gradient in GRADIENTS]
+    calls += [pieces.call((), *FEW_ROWS[1], "cpu")[0] for pieces in PIECES]
+    reached |= {config.kernel for pairing in PAIRINGS for config in checked(pairing, *FEW_ROWS[1]).configs()}
     reached |= {config.kernel for call in calls for config in configs(call)}
     for scheme, dtype in (None, torch.float16), (None, torch.bfloat16), ("fp8-block", torch.bfloat16):
         layer = Layer(6, 640, 256, scheme, "cpu", dtype)
@@ -136,7 +141,9 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
         reached |= {explain_moe(call, path).kernel for path in ("gathered", "fused")}
     for x, w, bias, options in (fused.arguments("meta") for fused in FUSED_CALLS):
         reached.add(pytk.explain(pytk.linear, x, w, bias, **options).kernel)
-    assert reached == {name for name in _C._kernel_names() if name.startswith(("gemm", "skinny", "gemv"))}
+    assert reached == {
+        name for name in _C._kernel_names() if name.startswith(("gemm", "skinny", "gemv", "strips"))
+    }
 
 
 def test_a_sweep_over_no_configs_fails():

@@ -19,7 +19,7 @@ def torchrun(device, *arguments, ranks=None):
 
 
 def test_ranks_agree_with_the_unsharded_models(device):
-    names = "tensor_parallel", "data_parallel", "expert_parallel", "checkpoints", "four_bit"
+    names = "tensor_parallel", "data_parallel", "expert_parallel", "checkpoints", "four_bit", "training"
     files = [ROOT / f"tests/models/ranks/{name}.py" for name in names]
     print(output := torchrun(device, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *files))
     assert output.count(" passed") == (2 if device == "cpu" else 1)

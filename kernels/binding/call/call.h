@@ -27,6 +27,7 @@ struct Operand {
 
 struct Grouping {
   Tensor offsets;
+  Tensor k_ends;  // a weight gradient's groups run along K, and its call is otherwise a batch
   explicit operator bool() const { return bool(offsets); }
 };
 
@@ -35,6 +36,7 @@ struct Epilogue {
   Tensor bias;
   Scale out_scale;
   std::optional<DType> out_dtype;
+  bool accumulates;
   // Only a JIT unit's kernels have steps for these.
   Tensor addend;
   Scale alpha, beta;
@@ -66,6 +68,7 @@ struct GemmCall {
     return std::array{&w.data,
                       &epilogue.bias,
                       &grouping.offsets,
+                      &grouping.k_ends,
                       &x.scale.tensor,
                       &w.scale.tensor,
                       &epilogue.global_scale.tensor,

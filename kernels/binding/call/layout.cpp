@@ -135,6 +135,8 @@ class LayoutBuilder {
   void place_groups() {
     const Tensor& offsets = call_.grouping.offsets;
     layout_.groups = {};
+    layout_.k_groups = {reinterpret_cast<const int32_t*>(call_.grouping.k_ends.data), int(problem_.batches),
+                        int(problem_.k)};
     if (!offsets) return;
     if (offsets.negated) copy(offsets, lazily_negated);
     layout_.groups = {reinterpret_cast<const int32_t*>(offsets.data), offsets.strides[0],
@@ -182,6 +184,20 @@ Matrices place_matrices(const Tensor& tensor, int64_t batches, int64_t rows,
                                                       : nullptr;
   if (reason) copies.push_back({tensor.keyword, tensor.name, reason, true});
   return matrices;
+}
+
+std::optional<Matrices> OperandLayout::group_scales_for_tma(int64_t batches) const {
+  const auto& [factors, k_stride, row_shift] = k_scales;
+  if (!k_stride || row_shift || factors.type != DType::fp32 || (factors.row_stride != 1 && data.rows > 1))
+    return std::nullopt;
+  const Matrices scales{const_cast<void*>(factors.data),
+                        factors.type,
+                        factors.batch_stride ? batches : 1,
+                        ceil_div<int64_t>(data.cols, scale_group),
+                        data.rows,
+                        factors.batch_stride,
+                        k_stride};
+  return scales.aligned() ? std::optional(scales) : std::nullopt;
 }
 
 std::optional<Matrices> GemmLayout::x_scales_for_tma() const {

@@ -23,6 +23,9 @@ struct OperandLayout {
   Matrices coded_scales;
   Factors scale;     // for the epilogue
   KScales k_scales;  // for the main loop
+
+  // Its group scales with a row for each slab, if TMA can fetch a tile's from that.
+  std::optional<Matrices> group_scales_for_tma(int64_t batches) const;
 };
 
 // What only a layer's GEMM has, where it does more than multiply.
@@ -43,7 +46,11 @@ struct GemmLayout {
   Factors bias, out_scale;
   AddendParams addend;
   Groups groups;
+  KGroups k_groups;
   FusedLayout fused;
+  // A layer's x in aligned 16-bit rows, or null. The kernel quantises it as `x` describes, and never reads
+  // that.
+  StridedMatrices float_x{};
   char* workspace;  // set once a config is chosen
   // Until these are made, the fields above are good only for planning.
   Copies copies;

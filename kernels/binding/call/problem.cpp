@@ -6,6 +6,7 @@
 #include "binding/call/aliasing.h"
 #include "binding/errors.h"
 #include "binding/formats/format.h"
+#include "binding/rowwise/quantize.h"
 
 namespace pytk {
 namespace {
@@ -131,6 +132,17 @@ void check_unit_arguments(const GemmCall& call, const Problem& problem) {
   }
 }
 
+void check_weight_gradient(const GemmCall& call, const Problem& problem) {
+  const Tensor& ends = call.grouping.k_ends;
+  if (ends && (!problem.batched || ends.type != DType::int32 || ends.sizes != Dims{problem.batches} ||
+               ends.negated || ends.span() != problem.batches))
+    fail<ValueError>("k_ends must be contiguous int32, with an end for each batch of x and w");
+  const Tensor& out = call.out;
+  if (call.epilogue.accumulates && !(out && is_wide_float(out.type) && out.dims() == call.w.data.dims() &&
+                                     strided_matrices(as_batch(out)).aligned))
+    fail<ValueError>("accumulate needs a float out whose rows are aligned, and a multiple of 8 long");
+}
+
 DType choose_out_type(const GemmCall& call) {
   const Epilogue& epilogue = call.epilogue;
   const DType input = call.x.data.type;
@@ -188,6 +200,7 @@ Problem check_gemm(const GemmCall& call) {
   check_unit_arguments(call, problem);
   problem.out_type = choose_out_type(call);
   if (call.out) check_out(call, problem);
+  check_weight_gradient(call, problem);
   return problem;
 }
 

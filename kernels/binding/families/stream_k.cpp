@@ -59,7 +59,8 @@ std::optional<Config> with_stream_k(Config config, const Machine& machine, int p
   const Workload& work = config.work;
   const GemmTraits& traits = config.traits();
   // The host does not know a grouped GEMM's last wave, and a cluster that the call sets says how K is split.
-  if (!traits.streams_k || !work.may_split_k || work.groups || work.has_cluster() || config.cluster.k > 1)
+  if (!traits.streams_k || !work.may_split_k || work.is_ragged() || work.has_cluster() ||
+      config.cluster.k > 1)
     return std::nullopt;
   const auto wave =
       share_last_wave(patches, room, ceil_div(work.k, traits.tile_k), exchange_of(config, machine));

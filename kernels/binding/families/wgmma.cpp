@@ -73,7 +73,7 @@ int lockstep_waves(const Config& config) {
   const GemmTraits& traits = config.traits();
   const int waves = config.order.patches / config.clusters;
   const double wave_bytes = 2 * wave_side(config) * config.work.k * size_of(traits.x.type);
-  return traits.keeps_lockstep && !config.work.groups && waves >= 3 && wave_bytes > 75e6 ? waves : 0;
+  return traits.keeps_lockstep && !config.work.is_ragged() && waves >= 3 && wave_bytes > 75e6 ? waves : 0;
 }
 
 // How many such clusters run at once.

@@ -39,6 +39,10 @@ DenseParams dense_params(const Launch& launch) { return {launch.config.order}; }
 
 GroupedParams grouped_params(const Launch& launch) { return {launch.config.order, launch.layout.groups}; }
 
+KGroupedParams k_grouped_params(const Launch& launch) {
+  return {launch.config.order, launch.layout.k_groups};
+}
+
 template <auto Make, class Params = WithStreamK<decltype(Make(std::declval<Launch>()))>>
 Params stream_k_params(const Launch& launch, typename Params::Maps& maps) {
   const Config& config = launch.config;
@@ -128,6 +132,14 @@ TmaKScalesParams tma_k_scales_params(const Launch& launch, TmaKScalesParams::Map
   return {k_scales_params(launch)};
 }
 
+GroupScalesParams group_scales_params(const Launch& launch, GroupScalesParams::Maps& maps) {
+  const Matrices x = *launch.layout.x.group_scales_for_tma(launch.work.batches),
+                 w = *launch.layout.w.group_scales_for_tma(launch.work.batches);
+  maps = {encode_tensor_map(x, 1, launch.traits.tile_m, false),
+          encode_tensor_map(w, 1, launch.traits.tile_n, false)};
+  return {x.batches > 1, w.batches > 1};
+}
+
 ScaleParams scale_params(const Launch& launch) {
   const GemmLayout& layout = launch.layout;
   const bool swapped = launch.traits.swapped;
@@ -144,6 +156,12 @@ AddendParams addend_params(const Launch& launch) { return launch.layout.addend; 
 ChosenActivationParams activation_params(const Launch& launch) { return {launch.layout.fused.activation}; }
 
 ResidualParams residual_params(const Launch& launch) { return {launch.layout.fused.residual}; }
+
+AccumulateParams accumulate_params(const Launch& launch) {
+  const Output& out = launch.layout.out;
+  if (!(launch.work.features & Feature::accumulate)) return {};
+  return {{{out.data, out.batch_stride, out.row_stride, 1, out.type, true}}};
+}
 
 GroupQuantizeParams group_quantize_params(const Launch& launch) {
   return {launch.layout.fused.out_scales, launch.layout.fused.out_group_stride};
@@ -172,7 +190,8 @@ StoreParams store_params(const Launch& launch, StoreParams::Maps& maps) {
 const bool added = add_params<shape_params, stream_k_params<grouped_params>, tma_x_params, tma_w_params,
                               scale_params, store_params, k_scales_params, tma_k_scales_params,
                               stream_k_params<dense_params>, addend_params, dense_params, grouped_params,
-                              activation_params, residual_params, group_quantize_params>();
+                              activation_params, residual_params, group_quantize_params, k_grouped_params,
+                              stream_k_params<k_grouped_params>, group_scales_params, accumulate_params>();
 
 }  // namespace
 

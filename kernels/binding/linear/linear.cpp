@@ -33,10 +33,16 @@ class LinearRun {
     GemmLayout layout = lay_out(call, problem);
     if (!layout.copies.empty()) return false;
 
-    if (x.values) launcher.quantize(product.call.x.data, x, quantizing);
+    const Division division = fastest(Workload::of(call, problem, layout));
+    if (x.values && gemm_can_quantize(division.work)) {
+      launcher.drop_matrices();
+      layout.float_x = as_matrix(product.call.x.data);
+    } else if (x.values) {
+      launcher.quantize(product.call.x.data, x, quantizing);
+    }
     if (spread.by_row)
       launcher.kernel("spread_factors", {ceil_div(product.n, spread_threads), 1, true}, &spread);
-    multiply(layout, fastest(Workload::of(call, problem, layout)));
+    multiply(layout, division);
     return true;
   }
 
@@ -47,6 +53,12 @@ class LinearRun {
     x.values.place = x.scales.place = call.x.data.place;
     call.x.data = x.values, call.x.scale = {x.scales, 1, true};
     return x;
+  }
+
+  bool gemm_can_quantize(const Workload& work) const {
+    const Tensor& floats = linear.product.call.x.data;
+    const Config* config = find_choice(work, launcher.machine, builtin_kernels());
+    return config && config->family->quantizes_x() && size_of(floats.type) == 2 && as_matrix(floats).aligned;
   }
 
   // They are spread afresh in each call, so that a graph follows weights that are loaded after its capture.

@@ -46,6 +46,9 @@ class Family {
   virtual void add_candidates(const Workload& work, const Machine& machine, const Kernel& kernel,
                               std::vector<Config>& to) const = 0;
 
+  // Whether its kernels can take the layout's `float_x`.
+  virtual bool quantizes_x() const { return false; }
+
   // The layout must need no copies.
   virtual void launch(const Device& device, CUstream stream, const GemmLayout& layout,
                       const Config& config) const = 0;

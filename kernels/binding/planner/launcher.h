@@ -16,7 +16,10 @@ class Launcher {
   // A dry run.
   explicit Launcher(const Machine& machine) : machine(machine) {}
   Launcher(const Device& device, CUstream stream, char* workspace)
-      : machine(Machine::of(device)), device_(&device), stream_(stream), workspace_(workspace) {}
+      : machine(Machine::of(device)),
+        device_(&device),
+        stream_(stream),
+        workspace_(workspace ? workspace : anywhere) {}
 
   // A matrix in the workspace, whose rows are padded to a multiple of `row_padding`.
   Tensor matrix(int64_t rows, int64_t cols, DType type);
@@ -25,6 +28,8 @@ class Launcher {
   // Matrices after a `reuse` overlie those since its `mark`.
   int64_t mark() const { return used_; }
   void reuse(int64_t mark) { used_ = mark; }
+  // No launch will touch the matrices so far.
+  void drop_matrices() { used_ = workspace_bytes = 0; }
 
   void kernel(const std::string& name, const LaunchShape& shape, const void* globals);
   void gemm(GemmLayout& layout, const Workload& work);

@@ -22,6 +22,8 @@ constexpr NamedFeature named_features[] = {{Feature::groups, "groups"},
                                            {Feature::alpha, "alpha or beta"},
                                            {Feature::addend, "an addend"},
                                            {Feature::gate, "a gate"},
+                                           {Feature::k_groups, "groups along K"},
+                                           {Feature::accumulate, "adding to out"},
                                            {Feature::finish, "an activation or a residual"}};
 
 Features features_of(const GemmCall& call, const Problem& problem, const GemmLayout& layout) {
@@ -40,7 +42,10 @@ Features features_of(const GemmCall& call, const Problem& problem, const GemmLay
              Feature::alpha) |
          has(bool(call.epilogue.addend), Feature::addend) | has(call.epilogue.gated, Feature::gate) |
          has(problem.out_type == DType::int32, Feature::exact_integers) |
-         has(is_vector, Feature::x_is_vector) |
+         has(is_vector, Feature::x_is_vector) | has(bool(call.grouping.k_ends), Feature::k_groups) |
+         has(call.epilogue.accumulates, Feature::accumulate) |
+         has(w.group_scales_for_tma(layout.batches) && x.group_scales_for_tma(layout.batches),
+             Feature::group_scales_fit_tma) |
          has(layout.x_scales_for_tma().has_value(), Feature::x_scales_fit_tma) |
          has(is_vector && has_wide_rows(x) && has_wide_rows(w), Feature::wide_loads);
 }
@@ -74,7 +79,7 @@ Workload Workload::of(const GemmCall& call, const Problem& problem, const GemmLa
           .batches = int(layout.batches),
           .m = int(layout.m),
           .n = int(problem.n),
-          .k = int(problem.k),
+          .k = int(call.grouping.k_ends ? ceil_div(problem.k, layout.batches) : problem.k),
           .groups = layout.groups.count,
           .max_sms = options.max_sms,
           // Every tile shape sums K in the same order, so only a split can change a row's bits. Integers

@@ -20,9 +20,9 @@ struct Workload {
   Accumulation accumulation;
   Features features;
   DType out_type, addend_type;
-  int batches, m, n, k;
-  int groups;   // 0 for a dense GEMM; otherwise m counts the rows of all of them
-  int max_sms;  // 0 for all
+  int batches, m, n, k;  // with groups along K, k is their mean length
+  int groups;            // 0 for a dense GEMM; otherwise m counts the rows of all of them
+  int max_sms;           // 0 for all
   int may_split_k;
   int decodes_x;  // into the workspace first; `x` then describes the decoded values
   int routed_rows =
@@ -39,6 +39,8 @@ struct Workload {
   std::string key() const;
 
   bool has_cluster() const { return cluster.size() > 0; }
+  // Whether only the device knows how long each task is, or how many there are.
+  bool is_ragged() const { return groups || features & Feature::k_groups; }
   int w_matrices() const;  // that are read
   double x_bytes() const { return x.bytes_per_value() * batches * m * k; }
   double w_bytes() const { return w.bytes_per_value() * w_matrices() * n * k; }

@@ -209,6 +209,7 @@ void GemmArguments::read(GemmCall& call) const {
   read.scales(w_scale, call.w);
   read.tensor(out, call.out);
   read.tensor(offsets, call.grouping.offsets);
+  read.tensor(k_ends, call.grouping.k_ends);
 
   Epilogue& epilogue = call.epilogue;
   read.scale(global_scale, epilogue.global_scale);
@@ -219,6 +220,7 @@ void GemmArguments::read(GemmCall& call) const {
   read.scale(alpha, epilogue.alpha);
   read.scale(beta, epilogue.beta);
   epilogue.gated = read.flag(gated);
+  epilogue.accumulates = read.flag(accumulate);
 
   call.options = {.fast_accum = read.flag(fast_accum),
                   .batch_invariant = read.flag(batch_invariant),

@@ -16,31 +16,33 @@ bool read_flag(PyObject* object, const char* name);
 // Scale is a tensor or a number. The op has no argument whose type is empty.
 //
 // Exported programs hold the op's arguments by position, so a new one goes after those that have a type.
-#define PYTK_GEMM_KEYWORDS(KEYWORD)                                           \
-  KEYWORD(x, "Tensor")                                                        \
-  KEYWORD(w, "Tensor")                                                        \
-  KEYWORD(x_scale, "Scale")                                                   \
-  KEYWORD(w_scale, "Scale")                                                   \
-  KEYWORD(w_format, "str?")                                                   \
-  KEYWORD(w_shape, "SymInt[]?") /* N and K, where w is prepacked */           \
-  KEYWORD(x_name, "str?")       /* for messages; its scale is <name>_scale */ \
-  KEYWORD(w_name, "str?")                                                     \
-  KEYWORD(offsets, "Tensor?")                                                 \
-  KEYWORD(global_scale, "Scale")                                              \
-  KEYWORD(bias, "Tensor?")                                                    \
-  KEYWORD(out_scale, "Scale")                                                 \
-  KEYWORD(out_dtype, "ScalarType?")                                           \
-  KEYWORD(fast_accum, "bool")                                                 \
-  KEYWORD(batch_invariant, "bool")                                            \
-  KEYWORD(max_sms, "int?")                                                    \
-  KEYWORD(only_fp8, "bool")                                                   \
-  KEYWORD(x_is_vector, "bool")                                                \
-  KEYWORD(out, "")                                                            \
-  KEYWORD(addend, "")                                                         \
-  KEYWORD(alpha, "")                                                          \
-  KEYWORD(beta, "")                                                           \
-  KEYWORD(gated, "")                                                          \
-  KEYWORD(unit, "")                                                           \
+#define PYTK_GEMM_KEYWORDS(KEYWORD)                                                 \
+  KEYWORD(x, "Tensor")                                                              \
+  KEYWORD(w, "Tensor")                                                              \
+  KEYWORD(x_scale, "Scale")                                                         \
+  KEYWORD(w_scale, "Scale")                                                         \
+  KEYWORD(w_format, "str?")                                                         \
+  KEYWORD(w_shape, "SymInt[]?") /* N and K, where w is prepacked */                 \
+  KEYWORD(x_name, "str?")       /* for messages; its scale is <name>_scale */       \
+  KEYWORD(w_name, "str?")                                                           \
+  KEYWORD(offsets, "Tensor?")                                                       \
+  KEYWORD(global_scale, "Scale")                                                    \
+  KEYWORD(bias, "Tensor?")                                                          \
+  KEYWORD(out_scale, "Scale")                                                       \
+  KEYWORD(out_dtype, "ScalarType?")                                                 \
+  KEYWORD(fast_accum, "bool")                                                       \
+  KEYWORD(batch_invariant, "bool")                                                  \
+  KEYWORD(max_sms, "int?")                                                          \
+  KEYWORD(only_fp8, "bool")                                                         \
+  KEYWORD(x_is_vector, "bool")                                                      \
+  KEYWORD(out, "")                                                                  \
+  KEYWORD(addend, "")                                                               \
+  KEYWORD(alpha, "")                                                                \
+  KEYWORD(beta, "")                                                                 \
+  KEYWORD(gated, "")                                                                \
+  KEYWORD(k_ends, "")     /* each batch takes one group of K; see abi/k_groups.h */ \
+  KEYWORD(accumulate, "") /* add to what out holds */                               \
+  KEYWORD(unit, "")                                                                 \
   KEYWORD(cluster, "")
 
 // Borrowed references. A keyword that was not given is null.

@@ -1,4 +1,5 @@
 #include "binding/python/module.h"
+#include "binding/rowwise/both_ways.h"
 #include "binding/rowwise/quantize.h"
 #include "binding/rowwise/transpose.h"
 #include "binding/torch/torch_api.h"
@@ -11,6 +12,14 @@ Tensor read_matrices(py::handle object, const char* name) { return as_batch(read
 QuantizeTensors read(py::handle wide, py::handle narrow, py::handle scale, const std::string& granularity) {
   return {read_matrices(wide, "t"), read_matrices(narrow, "data"), read_matrices(scale, "scale"),
           granularity == "block" ? scale_group : 1};
+}
+
+// From its codes, scales and maxima, any of which may be None.
+Lines read_lines(const std::array<py::handle, 3>& tensors) {
+  const auto read = [&](int i) {
+    return tensors[i].is_none() ? StridedMatrices{} : strided_matrices(read_matrices(tensors[i], "a result"));
+  };
+  return {read(0), read(1), read(2)};
 }
 
 // Runs `launch` on the device and the current stream of `tensor`.
@@ -48,6 +57,14 @@ void bind_conversions(py::module_& module) {
     const QuantizeTensors tensors = read(wide, codes, scale, "");
     run(launch_dequantize_two_level, tensors.wide, tensors, format, read_optional(global, "global_scale"));
   });
+  module.def("_quantize_both_ways",
+             [](handle wide, handle ends, const std::array<handle, 3>& by_rows,
+                const std::array<handle, 3>& by_columns, int sharing, bool finds_maxima) {
+               const BothWaysCall call{read_matrices(wide, "t"), read_optional(ends, "ends"),
+                                       read_lines(by_rows),      read_lines(by_columns),
+                                       Sharing(sharing),         finds_maxima};
+               run(launch_both_ways, call.wide, call);
+             });
   module.def("_transpose", [](handle from, handle to) {
     const Tensor source = read_matrices(from, "source");
     run(launch_transpose, source, source, read_matrices(to, "target"));

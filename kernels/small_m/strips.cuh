@@ -1,12 +1,13 @@
-// How a warp of few_tokens.cuh reads each kind of weights. A strip holds one turn's in registers, and
+// How a warp reads each kind of weights. A strip holds one turn's in registers, and
 // multiplies them with a vector in shared memory.
 #pragma once
 
 #include <array>
 #include <bit>
 
-#include "../abi/moe.h"
+#include "../abi/strips.h"
 #include "../formats/pieces/weights.cuh"
+#include "../sm90/factors.cuh"
 #include "../sm90/warp_mma.cuh"
 
 namespace pytk {
@@ -43,9 +44,10 @@ class PlainStrip {
  public:
   static constexpr DType vector_type = Type;
   static constexpr int turn_k = strip_turn_k(false, Type);
+  static constexpr OperandTraits traits{plain_format, variant_bits(PlainVariant::k_major), Type};
 
-  PYTK_DEVICE void load(const FewTokensGlobals& g, int expert, int row, int turn) {
-    const uint8_t* from = g.codes.data + expert * g.codes.batch_stride +
+  PYTK_DEVICE void load(const StripGlobals& g, int matrix, int row, int turn) {
+    const uint8_t* from = g.codes.data + matrix * g.codes.batch_stride +
                           (row + kittens::laneid() / 4) * g.codes.row_stride + kittens::laneid() % 4 * 16 +
                           turn * loads * 64;
     const int bytes_left = g.k * size_of(Type) - turn * loads * 64 - kittens::laneid() % 4 * 16;
@@ -57,12 +59,14 @@ class PlainStrip {
     const int group = turn * groups + kittens::laneid() % groups;
     const bool has_scale = is_fp8(Type) && scales.data && group * scale_group < g.k;
     const int64_t at =
-        expert * scales.batch_stride + (row >> row_shift) * scales.row_stride + group * k_stride;
-    scale_ = has_scale ? __ldcg(static_cast<const float*>(scales.data) + at) : 1;
+        matrix * scales.batch_stride + (row >> row_shift) * scales.row_stride + group * k_stride;
+    scale_ = has_scale ? load_factor(scales, at) : 1;
   }
 
   // `vector` and `scales` start at this turn. Each lane of a quad gets the sums of both of its rows.
-  PYTK_DEVICE void multiply(float (&sums)[2], const char* vector, const float* scales) const {
+  // Integer sums are exact, and take no scales.
+  template <class Sum>
+  PYTK_DEVICE void multiply(Sum (&sums)[2], const char* vector, const float* scales) const {
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
       float partial[4] = {};
@@ -81,8 +85,9 @@ class PlainStrip {
               b);
         }
       }
-      const float factor = size_of(Type) == 1 ? scales[group] * __shfl_sync(~0u, scale_, group) : 1;
-      sums[0] += partial[0] * factor, sums[1] += partial[2] * factor;
+      const bool is_scaled = size_of(Type) == 1 && std::is_same_v<Sum, float>;
+      const float factor = is_scaled ? scales[group] * __shfl_sync(~0u, scale_, group) : 1;
+      sums[0] += Sum(partial[0] * factor), sums[1] += Sum(partial[2] * factor);
     }
   }
 
@@ -105,10 +110,11 @@ class PieceStrip {
  public:
   static constexpr DType vector_type = Type;
   static constexpr int turn_k = strip_turn_k(true, Type);
+  static constexpr OperandTraits traits{Weights::format, Weights::variants, Type, true};
 
-  PYTK_DEVICE void load(const FewTokensGlobals& g, int expert, int row, int turn) {
-    const uint8_t *codes = piece_row(g.codes, expert, row) + 16 * kittens::laneid(),
-                  *scales = piece_row(g.coded_scales, expert, row);
+  PYTK_DEVICE void load(const StripGlobals& g, int matrix, int row, int turn) {
+    const uint8_t *codes = piece_row(g.codes, matrix, row) + 16 * kittens::laneid(),
+                  *scales = piece_row(g.coded_scales, matrix, row);
 #pragma unroll
     for (int i = 0; i < slabs; ++i) {
       const int slab = turn * slabs + i;
@@ -178,8 +184,8 @@ class PieceStrip {
     }
   }
 
-  PYTK_DEVICE static const uint8_t* piece_row(const ByteMatrices& from, int expert, int row) {
-    return from.data + expert * from.batch_stride + row / piece_rows * from.row_stride;
+  PYTK_DEVICE static const uint8_t* piece_row(const ByteMatrices& from, int matrix, int row) {
+    return from.data + matrix * from.batch_stride + row / piece_rows * from.row_stride;
   }
 
   uint4 words_[slabs];
