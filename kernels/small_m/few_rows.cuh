@@ -41,7 +41,6 @@ __global__ __launch_bounds__(32 * most_strip_warps) void few_rows(const __grid_c
       return from.data ? load_factor(from, row * from.row_stride + group * groups.k_stride) : from.value;
     });
   }
-  const EarlyFactor w_scale(g.row_scales, 0, col, g.n, warp < 2), bias(g.bias, 0, col, g.n, warp < 2);
 
   Sum sums[2] = {};
 #pragma unroll 1
@@ -53,6 +52,7 @@ __global__ __launch_bounds__(32 * most_strip_warps) void few_rows(const __grid_c
     keep_in_register(first_col);
     if (turn < g.turns) strip.load(g, 0, first_col, turn);
   }
+  const EarlyFactor w_scale(g.row_scales, 0, col, g.n, warp < 2), bias(g.bias, 0, col, g.n, warp < 2);
 #pragma unroll
   for (int i = 0; i < 2; ++i) shares[warp][lane % 4][lane / 4 + 8 * i] = sums[i];
   __syncthreads();

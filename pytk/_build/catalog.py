@@ -335,13 +335,14 @@ def builtin_sources(jobs: int = 1) -> dict[str, str]:
 
     The kernels' order, by which the planner breaks ties, is the same for any number of jobs.
     """
-    kernels = _layer_kernels() + _plain_kernels() + _gradient_kernels()
+    kernels = _layer_kernels() + _plain_kernels()
     # At least four, so that the other files can fill the cores while the last of them ends.
     size = -(-len(kernels) // min(max(jobs, 4), 16))
     sources = {
         f"gemm_{at // size}": gemm_source(kernels[at : at + size]) for at in range(0, len(kernels), size)
     }
     return sources | {
+        "gradients": gemm_source(_gradient_kernels()),
         "rowwise": _rowwise_source(),
         "both_ways": _both_ways_source(),
         "few_rows": _few_rows_source(),

@@ -8,7 +8,6 @@ import torch
 from pytk._formats.base import Format, Parts, check_scale, row_ranges
 from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES
-from pytk._ops.gemm import gemm
 from pytk._ops.plain import GROUP
 from pytk._ops.quantize import dequantize, quantize
 from pytk._ops.quantize_run import scale_shape
@@ -71,10 +70,6 @@ class RowScaled(_EightBit):
     def _scale_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         return [(*shape[:-1], 1), tuple(shape[:-1]), (*shape[:-2], 1, 1), (1,), ()]
 
-    def multiply(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, n: int) -> torch.Tensor:
-        data, scale = quantize(x, self.dtype, "row")
-        return gemm(data, parts.data, x_scale=scale, w_scale=parts.scale, bias=bias, out_dtype=x.dtype)
-
 
 class BlockScaled(_EightBit):
     scale_block, stored_rows, stored_columns, _granularity = (GROUP, GROUP), (1, GROUP), GROUP, "block"
@@ -82,12 +77,3 @@ class BlockScaled(_EightBit):
 
     def _scale_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         return [scale_shape(shape, "block")]
-
-    def multiply(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, n: int) -> torch.Tensor:
-        data, scale = quantize(x, self.dtype, "group")
-        # Only one row of blocks can be mistaken for row scales, and naming the kind costs host time.
-        granularity = "block" if n <= GROUP else None
-        return gemm(
-            data, parts.data, x_scale=scale, w_scale=parts.scale, bias=bias, out_dtype=x.dtype,
-            w_granularity=granularity,
-        )  # fmt: skip

@@ -15,7 +15,6 @@ from pytk._formats.base import (
 )
 from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES
-from pytk._ops.nvfp4.gemm import prepacked_gemm
 from pytk._ops.nvfp4.layouts import BLOCK, CODE_TYPES, SCALE_TYPE, check_k, round_up
 from pytk._ops.nvfp4.packed import PIECE_ROWS, SLAB, pack_nvfp4, packed_shapes, unpack
 from pytk._ops.nvfp4.quantize import dequantize_nvfp4, quantize_nvfp4
@@ -63,10 +62,6 @@ class Nvfp4(Format):
         codes, scales, factor = self.unpack(parts, shape)[:3]
         assert factor is not None
         return dequantize_nvfp4(codes, scales, _as_columns(factor, len(shape)), dtype)[..., : shape[-1]]
-
-    def multiply(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, n: int) -> torch.Tensor:
-        narrow = self.input_keywords(x)["x"]
-        return prepacked_gemm(narrow, *parts[:3], bias, x.dtype, (n, narrow.shape[-1]))
 
     def weight_keywords(self, parts: Parts, n: int, k: int) -> Call:
         assert parts.global_scale is not None

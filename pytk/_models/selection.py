@@ -12,12 +12,15 @@ import torch
 from pytk._formats import Format, format_named
 from pytk._tensor import QuantizedTensor
 from pytk.nn._experts import experts_obstacle, is_experts, weight_names
+from pytk.nn._holder import WeightHolder
 from pytk.nn._layer import QuantizedLayer
 from pytk.nn._linear import Linear, class_before_conversion, is_conv1d
 from pytk.nn._slot import local_of
 
 # A subclass that has its own version of one of these would lose it.
-_REPLACED_METHODS = {name for name, member in vars(QuantizedLayer).items() if callable(member)}
+_REPLACED_METHODS = {
+    name for name, member in (vars(WeightHolder) | vars(QuantizedLayer)).items() if callable(member)
+}
 # Their forward is torch.nn.Linear's, written another way.
 _PLAIN_SUBCLASSES = {"FalconLinear"}
 NO_LAYER = "no linear layer"

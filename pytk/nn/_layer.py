@@ -1,6 +1,6 @@
 """What every quantised layer does, whichever class it was made from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,10 @@ from pytk._tensor import QuantizedTensor
 from pytk._tensor.callers import STATE_DICT_API, called_from
 from pytk._tensor.dispatch import cannot_broadcast
 from pytk._tensor.frozen import RefuseTraining
-from pytk._tensor.store import Store, lasting
+from pytk._tensor.store import Store
 from pytk._tensor.tensor import check_new_values
 from pytk.nn import _state
-from pytk.nn._accelerate import offloaded_weights
+from pytk.nn._holder import WeightHolder
 from pytk.nn._slot import Parameters, as_parameter, is_dtensor, local_of, own_share, replacement
 
 
@@ -55,7 +55,7 @@ class Projections:
         raise RuntimeError("a fused module's layer was replaced during its forward")
 
 
-class QuantizedLayer(torch.nn.Module):
+class QuantizedLayer(WeightHolder):
     weight: Any
     bias: Any
     in_features: int
@@ -156,8 +156,6 @@ class QuantizedLayer(torch.nn.Module):
         ):
             return self.register_parameter(name, value)  # type: ignore[arg-type]
         super().__setattr__(name, value)
-        if name == "_hf_hook":
-            offloaded_weights(self)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name != "weight" or "scheme" not in vars(self) or param is None:
@@ -172,30 +170,6 @@ class QuantizedLayer(torch.nn.Module):
         self._parameters[name] = new = replacement(old, param)
         if isinstance(new, QuantizedTensor):
             self._note_format(new._store.format)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Behind `.to`, `.half` and the rest. The codes and scales follow every move, but no cast."""
-        weight: Any = self._parameters.get("weight")
-        with lasting():
-            if not isinstance(local := local_of(weight), QuantizedTensor):
-                return super()._apply(fn, recurse)
-            converted = local._converted(fn)
-            self._parameters["weight"] = None
-            try:
-                super()._apply(fn, recurse)
-            finally:
-                self._parameters["weight"] = weight
-            if converted._store is local._store and converted.dtype == local.dtype:
-                return self
-            if is_dtensor(weight):
-                from pytk.nn._sharded import with_local
-
-                self._parameters["weight"] = as_parameter(with_local(weight, converted), like=weight)
-            elif converted.is_meta != weight.is_meta:
-                self._parameters["weight"] = as_parameter(converted, like=weight)
-            else:
-                weight._become(converted)
-        return self
 
     def _is_sharded(self) -> bool:
         return self._split is not None or is_dtensor(self._parameters.get("weight"))
@@ -217,18 +191,9 @@ class QuantizedLayer(torch.nn.Module):
 
         return _sharded.entries(self, of_whole=not self._key_prefix())
 
-    def named_buffers(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[Any]:
-        yield from super().named_buffers(prefix, recurse, remove_duplicate)
-        # set_model_state_dict carries only the entries that it finds among parameters and buffers.
-        if not recurse and called_from(STATE_DICT_API, "_load_model_state_dict"):
-            entries = self._entries()
-            yield from (
-                (key, entry.to(self.weight.device) if key == _state.HEADER else entry)
-                for key, entry in entries.items()
-                if key != "weight"
-            )
+    def _listed_entries(self) -> dict[str, torch.Tensor]:
+        entries = self._entries()
+        return entries | {_state.HEADER: entries[_state.HEADER].to(self.weight.device)} if entries else {}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         prefix += (shard := self._key_prefix())
@@ -296,7 +261,6 @@ class QuantizedLayer(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self)["_parameters"] = Parameters(self._parameters)
         if "weight" in self._buffers:  # version 1 kept the codes and scales as buffers, and no float type
             entries = {key: self._buffers.pop(key, None) for key in _state.KEYS.values()}
             entries[_state.HEADER] = torch.tensor(

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -10,16 +9,16 @@ from typing import Any
 import torch
 
 from pytk._tensor import QuantizedTensor
-from pytk._tensor.callers import STATE_DICT_API, called_from
-from pytk._tensor.store import Store, lasting
+from pytk._tensor.store import Store
 from pytk.nn import _experts, _state
 from pytk.nn._accelerate import offloaded_weights
+from pytk.nn._holder import WeightHolder
 from pytk.nn._layer import store_of
 from pytk.nn._linear import class_before_conversion
 from pytk.nn._slot import Parameters, as_parameter
 
 
-class QuantizedExperts(torch.nn.Module):
+class QuantizedExperts(WeightHolder):
     _activation: _experts.Activation
     # pytk.nn.parallel sets it to this rank's range of the experts.
     _share: Any = None
@@ -44,32 +43,6 @@ class QuantizedExperts(torch.nn.Module):
             return entries[name]
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "_hf_hook":
-            offloaded_weights(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        vars(self)["_parameters"] = Parameters(self._parameters)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """The codes and scales follow every move, but no cast."""
-        weights = self._quantized()
-        with lasting():
-            converted = {name: weight._converted(fn) for name, weight in weights.items()}
-            self._parameters.update(dict.fromkeys(weights))
-            try:
-                super()._apply(fn, recurse)
-            finally:
-                self._parameters.update(weights)
-            for name, weight in weights.items():
-                if converted[name].is_meta != weight.is_meta:
-                    self._parameters[name] = as_parameter(converted[name], like=weight)
-                else:
-                    weight._become(converted[name])
-        return self
-
     def _entries(self) -> dict[str, torch.Tensor]:
         entries: dict[str, torch.Tensor] = {}
         for name, weight in self._quantized().items():
@@ -77,14 +50,6 @@ class QuantizedExperts(torch.nn.Module):
             own = own if self._share is None else self._share.spread(own)
             entries |= {_state.stack_key(name, key): entry for key, entry in own.items()}
         return entries
-
-    def named_buffers(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[Any]:
-        yield from super().named_buffers(prefix, recurse, remove_duplicate)
-        # set_model_state_dict carries only the entries that it finds among parameters and buffers.
-        if not recurse and called_from(STATE_DICT_API, "_load_model_state_dict"):
-            yield from ((key, entry) for key, entry in self._entries().items() if key not in self._parameters)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

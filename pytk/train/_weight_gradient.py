@@ -47,7 +47,7 @@ def _gradient_to_add_to(weight: torch.Tensor, accumulator: Any) -> torch.Tensor 
     if not (fits_kernel and held.is_contiguous() and held.numel() >= _LEAST_TO_ADD):
         return None
     try:
-        return held if torch._C._will_engine_execute_node(accumulator) else None  # type: ignore[attr-defined]
+        return held if torch._C._will_engine_execute_node(accumulator) else None
     except RuntimeError:  # torch.autograd.grad has asked for the gradient itself
         return None
 

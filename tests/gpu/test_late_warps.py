@@ -37,6 +37,16 @@ GRADIENT = """
             call, exact = gradient.call(403, 651, 4200, ends, "cuda")
             check(call | {"max_sms": 7}, exact)
 """
+# A wave's inputs are so large that the blocks wait for each other between waves.
+LOCKSTEP = """
+        x, w = (ternary(rows, 12288, device="cuda", dtype=torch.bfloat16) for rows in (4100, 4608))
+        call = {"x": x, "w": w, "out_dtype": torch.float32}
+        waiting = [config for config in configs(call) if config.workspace_bytes]
+        assert {config.streams_k for config in waiting} == {False, True}
+        for config in waiting:
+            assert bool((run_forced(call, config) == x.double() @ w.double().T).all()), config.name
+            ran.add(config.kernel)
+"""
 
 
 def e4m3(mainloop, *tiles):
@@ -55,6 +65,7 @@ CASES = {
         DENSE,
         e4m3("scaled", shapes.S32x64_TWICE, shapes.T128x64) + e4m3("scaled_by_copy", shapes.T128x96),
     ),
+    "lockstep": (LOCKSTEP, [GemmKernel("bf16", "bf16", "direct", shapes.T128x256)]),
     "nvfp4": (NVFP4, decoding("bf16", "nvfp4", "decoded")),
     "int4-fp8": (PIECES, decoding("e4m3", "int4_g128_fp8", "decoded_promoted")),
     "gradient": (
@@ -86,7 +97,7 @@ def test_late_warps_change_nothing(case, tmp_path):
         {code_that_loads(tmp_path, kernels, late_warps=True)}
         import faulthandler, itertools, oracle, torch
         from every_kernel import GRADIENTS, Int4Layout, Pairing, Pieces
-        from every_kernel import check_every_config, configs, nvfp4_call
+        from every_kernel import check_every_config, configs, nvfp4_call, run_forced
         from inputs import E4M3, ternary
         faulthandler.dump_traceback_later(120, exit=True)
         VARIANT, ran = {case!r}, set()

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "binding/formats/format.h"
+#include "binding/planner/family.h"
 
 namespace pytk {
 

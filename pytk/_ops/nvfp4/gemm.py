@@ -1,7 +1,5 @@
 """pytk.nvfp4_gemm and pytk.nvfp4_gemv."""
 
-from typing import Any
-
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -56,16 +54,6 @@ def nvfp4_gemm(
         x=x, w=w, x_scale=x_scale, w_scale=w_scale, w_format="nvfp4", w_shape=w_shape,
         global_scale=global_scale, bias=bias, out_dtype=out_dtype, batch_invariant=batch_invariant,
         max_sms=max_sms, out=out,
-    )  # fmt: skip
-
-
-def prepacked_gemm(
-    x: Any, codes: Any, scales: Any, global_scale: Any, bias: Any, out_dtype: Any, shape: tuple[int, int]
-) -> torch.Tensor:
-    """For a quantised weight, which keeps a PackedNvfp4's tensors itself."""
-    return (dispatch_gemm if is_dynamo_compiling() else _C._gemm)(
-        x=x, w=codes, w_scale=scales, w_format="nvfp4", w_shape=shape, global_scale=global_scale, bias=bias,
-        out_dtype=out_dtype,
     )  # fmt: skip
 
 
