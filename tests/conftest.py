@@ -2,6 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+
+# The workers fill the cores already, and threads that wait for each other's turn triple some tests' time.
+# torch and NumPy read this as they load.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 from pytk._build.toolchain import find_nvcc

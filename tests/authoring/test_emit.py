@@ -1,5 +1,6 @@
 """Emitted packages and the CUTLASS interface."""
 
+import os
 import re
 import runpy
 import subprocess
@@ -14,7 +15,9 @@ from packaging.utils import canonicalize_name
 from plan_oracle import before_epilogue
 
 import pytk
+from pytk._build.shapes import dense_shapes
 from pytk._cli import main
+from pytk._plan import tiling
 from pytk._plan.package import _distribution
 from pytk.compat import cutlass
 
@@ -103,7 +106,9 @@ def test_the_command_emits_the_same_files(tmp_path, capsys):
 
 @pytest.mark.nvcc
 @pytest.mark.filterwarnings("error::pytk.KernelWarning")
-def test_the_three_plans_that_cutlass_cannot_emit(tmp_path, capsys):
+def test_the_three_plans_that_cutlass_cannot_emit(tmp_path, capsys, monkeypatch):
+    if not os.environ.get("PYTK_TEST_EVERY_TILE"):  # they take minutes to compile
+        monkeypatch.setattr(tiling, "dense_shapes", lambda *needs: dense_shapes(*needs)[::12])
     runpy.run_path(ROOT / "examples/cutlass_emitter.py")["main"](tmp_path)
     results = [line.split()[2] for line in capsys.readouterr().out.splitlines() if line.endswith("exact")]
     assert results == ["torch.float32", "torch.float32", "torch.int32", "torch.int32"]
