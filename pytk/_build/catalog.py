@@ -179,10 +179,7 @@ def _gradient_kernels() -> list[GemmKernel]:
     """Those of pytk.train's weight gradients. The plain kernels serve a small one, unless it has groups."""
     return [
         *(GemmKernel(x, "e4m3", "promoted", shapes.T128x256, fused="gradient") for x in ("e4m3", "e5m2")),
-        *(
-            GemmKernel("e4m3", "e4m3", "group_scaled", shape, fused="gradient")
-            for shape in shapes.GROUP_SCALED
-        ),
+        GemmKernel("e4m3", "e4m3", "group_scaled", shapes.GROUP_SCALED, fused="gradient"),
     ]
 
 

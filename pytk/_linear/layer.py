@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 import pytk._C as _C
 from pytk._linear.call import checked_call, own_type
 from pytk._linear.explain import explain_linear, gemm_call
+from pytk._linear.gradients import run_product
 from pytk._linear.steps import Result, run_steps
 from pytk._moe.activations import KINDS
 from pytk._ops.call import CALL_MAKERS, Scale
@@ -61,10 +62,10 @@ def linear(
     product, finish, _ = call
     # Autograd cannot follow a kernel that writes in place.
     is_recorded = needs_gradient(w, out, *[tensor for _, tensor in call.inputs()])
-    if finish.is_idle and out is not None and not is_recorded:
+    if finish.is_idle and out is not None and not (is_recorded or product.gemm_may_quantize):
         return run_call(product.keywords() | {"out": out})
     if finish.is_idle or is_recorded:
-        result = product.run(finish.product_dtype)
+        result = run_product(product, finish.product_dtype)
         if isinstance(w, QuantizedTensor) and needs_gradient(w):
             result = RefuseTraining.apply(result, w, w._store.name)
         result = finish.apply(result)

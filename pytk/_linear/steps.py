@@ -56,7 +56,7 @@ class Finish(NamedTuple):
 
 
 def _one_at_a_time(products: Sequence[Product], finish: Finish) -> Result:
-    results = [product.run(finish.product_dtype) for product in products]
+    results = [product.gemm(finish.product_dtype) for product in products]
     return finish.apply(results[0] if len(results) == 1 else torch.cat(results, -1))
 
 
@@ -115,3 +115,16 @@ def run_steps(products: Sequence[Product], finish: Finish) -> Result:
     rows = [product.n for product in products]
     results = torch.ops.pytk.linear_steps(first.x, x_scale, first.key, rows, *lists, biases, *finish)
     return tuple(results) if finish.granularity else results[0]
+
+
+def multiply(product: Product, dtype: torch.dtype) -> torch.Tensor:
+    """The product alone, with the bits of a warm eager call.
+
+    A GEMM that quantises x itself sums in another order than the one that a quantised x would get.
+    """
+    if not product.gemm_may_quantize:
+        return product.gemm(dtype)
+    finish, result = Finish(dtype), None
+    if not torch.compiler.is_compiling():
+        result = _C._linear(*binding_inputs([product]), *finish.options())
+    return run_steps([product], finish) if result is None else result

@@ -11,7 +11,7 @@ from pytk._ops.checks import needs_dispatcher
 from pytk._ops.k_groups import k_groups, slab_count
 from pytk._ops.plain import GROUP, spread
 from pytk._ops.quantize import quantize
-from pytk._ops.repack import ROW_ALIGNMENT
+from pytk._ops.repack import ROW_ALIGNMENT, has_aligned_rows
 
 # As the binding's Sharing numbers them.
 _SHARING = {"tensor": 0, "row": 1, "group": 2, "block": 3}
@@ -29,6 +29,13 @@ def _with_aligned_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.
     step = ROW_ALIGNMENT // dtype.itemsize
     padded = like.new_empty((*shape[:-1], (shape[-1] + step - 1) // step * step), dtype=dtype)
     return padded[..., : shape[-1]]
+
+
+def for_tma(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
+    """With the scales laid out as they were made, which a copy of them may have lost."""
+    if has_aligned_rows(scale.mT):
+        return Quantized(data, scale)
+    return Quantized(data, _with_aligned_rows(scale, scale.mT.shape, scale.dtype).mT.copy_(scale))
 
 
 def _empty_results(

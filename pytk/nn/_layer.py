@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 
 import pytk._C as _C
 from pytk._formats import VARIANTS, Format
-from pytk._linear.product import layer_product
+from pytk._linear.gradients import run_product
+from pytk._linear.product import Product
 from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, check_type
 from pytk._tensor import QuantizedTensor
 from pytk._tensor.callers import STATE_DICT_API, called_from
@@ -102,7 +103,9 @@ class QuantizedLayer(WeightHolder):
         leading = input.shape[:-1]
         rows = input if len(leading) == 1 else input.reshape(leading.numel(), k)
         bias = self.bias if self._adds_bias else None
-        out = layer_product(rows, weight, own_share(bias) if self._shard else bias)
+        bias = own_share(bias) if self._shard else bias
+        product = Product(rows, None, bias, weight._store.format.key, n, weight._stored_parts())
+        out = run_product(product, rows.dtype)
         if torch.is_grad_enabled() and given.requires_grad:
             out = RefuseTraining.apply(out, given, weight._store.name)
         return out if len(leading) == 1 else out.view(*leading, n)

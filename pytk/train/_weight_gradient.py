@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import pytk._C as _C
-from pytk._ops.both_ways import Quantized
+from pytk._ops.both_ways import Quantized, for_tma
 from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES, needs_dispatcher
 from pytk._ops.gemm import run_call
@@ -27,7 +27,7 @@ def gradient_call(gradient: Quantized, x: Quantized, ends: torch.Tensor | None) 
 
 @torch.library.custom_op("pytk::grouped_weight_gradient", mutates_args=())
 def _grouped(operands: list[torch.Tensor], ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    call = gradient_call(Quantized(*operands[:2]), Quantized(*operands[2:]), ends)
+    call = gradient_call(for_tma(*operands[:2]), for_tma(*operands[2:]), ends)
     return launch_gemm(call | {"out_dtype": dtype})
 
 

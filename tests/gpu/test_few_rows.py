@@ -51,13 +51,14 @@ def test_int8_has_the_bits_of_every_other_kernel():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scheme", [s for s in ALL_SCHEMES if s not in WITH_16_BIT_INPUT])
 def test_a_small_layer_is_one_launch_with_the_bits_of_two(scheme, dtype):
-    narrow, granularity = torch.int8 if scheme == "int8" else E4M3, "group" if "block" in scheme else "row"
-    for m, n, k in FEW_ROWS[:3]:
+    for m, n, k in (1, 48, 16), (5, 16, 272), (16, 1024, 1024), (3, 256, 2064):
         x = torch.randn(m, k).to("cuda", dtype) * powers_of_two(m, 1, device="cuda", dtype=dtype)
         w, bias = pytk.quantize_weight(torch.randn(n, k).to(x), scheme), torch.randn(n).cuda()
         plan = pytk.explain(pytk.linear, x, w, bias)
         assert plan.launches == (plan.kernel,) and plan.workspace == 0
         assert_rounded(out := pytk.linear(x, w, bias), *finished(x, w, bias))
-        assert torch.equal(bits(out), bits(pytk.linear(pytk.quantize(x, narrow, granularity), w, bias)))
+        call = w._store.format.keywords(x, None, w._stored_parts(), n) | {"bias": bias, "out_dtype": dtype}
+        assert torch.equal(bits(out), bits(run_forced(call, strips(call)[0])))
+        assert torch.equal(out, pytk.linear(x.detach().requires_grad_(), w, bias))
         x[0, 0] = torch.inf
         assert pytk.linear(x, w).isnan().all(1).tolist() == [True] + [False] * (m - 1)

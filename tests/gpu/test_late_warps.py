@@ -72,7 +72,7 @@ CASES = {
         GRADIENT,
         [
             GemmKernel("e4m3", "e4m3", "promoted", shapes.T128x256, fused="gradient"),
-            GemmKernel("e4m3", "e4m3", "group_scaled", shapes.GROUP_SCALED[0], fused="gradient"),
+            GemmKernel("e4m3", "e4m3", "group_scaled", shapes.GROUP_SCALED, fused="gradient"),
         ],
     ),
 }

@@ -87,9 +87,7 @@ def test_a_fault_in_decoding_is_caught(fault, tmp_path):
 @pytest.mark.parametrize("fault", OTHER_FAULTS)
 def test_a_fault_in_training_or_in_few_rows_is_caught(fault, is_planted, tmp_path):
     source, file, call = OTHER_FAULTS[fault]
-    kernels = (
-        [] if source else [GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED[0], fused="gradient")]
-    )
+    kernels = [] if source else [GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED, fused="gradient")]
     result = run_python(
         f"""
         {code_that_loads(tmp_path, kernels, fault if is_planted else None, others=[source] if source else [])}

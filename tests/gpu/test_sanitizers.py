@@ -11,7 +11,7 @@ from hooked_kernels import code_that_loads
 from inputs import assert_runs
 
 from pytk._build.catalog import GemmKernel
-from pytk._build.shapes import GROUP_SCALED, S16x64, T128x64, T128x96
+from pytk._build.shapes import S16x64, T128x64, T128x96
 
 pytestmark = [
     pytest.mark.gpu,
@@ -21,7 +21,7 @@ every_tool = pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racechec
 
 # In these kernels a warp reads or writes shared memory together, and then one lane arrives on a semaphore.
 # racecheck credits only that lane's accesses. The last two tests show that it objects to nothing else.
-ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_(scaled|block_scaled|group_scaled|fused|gathered)")
+ONE_LANE_ARRIVES = re.compile(r"gemm_e\dm\d_e\dm\d_(scaled|block_scaled|fused|gathered)")
 
 HEAD = """
 import collections, itertools, math, torch, pytk
@@ -169,9 +169,10 @@ def test_few_rows(tool):
         for scheme, (m, n, k) in itertools.product(schemes, FEW_ROWS[:2]):
             x, bias = torch.randn(m, k).bfloat16().cuda(), torch.randn(n).cuda()
             w = pytk.quantize_weight(torch.randn(n, k).to(x), scheme)
-            for given in x, x.float():
-                assert pytk.explain(pytk.linear, given, w, bias).kernel.startswith("strips")
-                pytk.linear(given, w, bias)
+            assert pytk.explain(pytk.linear, x, w, bias).kernel.startswith("strips")
+            pytk.linear(x, w, bias)
+            call = w._store.format.keywords(x, None, w._stored_parts(), n) | dict(bias=bias)
+            run_forced(call, next(config for config in configs(call) if config.family == "strips"))
         """,
     )
 
@@ -228,7 +229,7 @@ def test_experts_with_wild_ids_and_the_router(tool, half):
                 x, ids, weights = layer.inputs(tokens, 2)
                 ids[0, 0], ids[1, 1] = -1, 2**40
                 call = checked_call(x, layer.gate_up, layer.down, ids, weights, **layer.options)
-                for path in paths_of(call):
+                for path in sorted({{*paths_of(call)}} - {{"gathered"}}):
                     run_moe(call, torch.empty_like(x), path)
         # Enough pairs for a cluster to sort them.
         layer = Layer(70, 16, 16, None, "cuda")
@@ -236,6 +237,26 @@ def test_experts_with_wild_ids_and_the_router(tool, half):
         x, w = torch.randn(13, 64).half().cuda(), torch.randn(72 + 1000 * {half}, 64).half().cuda()
         pytk.route(x, w, 5)
         pytk.route(x, w, 5, scoring="sigmoid", groups=8, top_groups=3, choice_bias=w[:, 0].float())
+        """,
+    )
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-block"])
+@every_tool
+def test_experts_that_gather_their_rows(tool, scheme):
+    """Only these kernels hold a semaphore for cp.async."""
+    assert_clean(
+        tool,
+        f"""
+        import faulthandler
+        from moe_oracle import Layer
+        from random_moe_calls import checked_call, run_moe
+        layer = Layer(3, 256, 128, {scheme!r}, "cuda")
+        faulthandler.dump_traceback_later(90, exit=True)
+        for tokens in 40, 150:
+            x, ids, weights = layer.inputs(tokens, 2)
+            ids[0, 0], ids[1, 1] = -1, 2**40
+            run_moe(checked_call(x, layer.gate_up, layer.down, ids, weights), torch.empty_like(x), "gathered")
         """,
     )
 
@@ -282,17 +303,14 @@ def test_racecheck_is_content_when_every_lane_arrives(every_lane, tmp_path):
         GemmKernel("e4m3", "e4m3", "scaled", T128x64),
         GemmKernel("e4m3", "e4m3", "scaled_by_copy", T128x96),
         GemmKernel("e4m3", "e4m3", "block_scaled", S16x64),
-        GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED[0], fused="gradient"),
     ]
     code = f"""
         {code_that_loads(tmp_path, kernels, "every_lane_arrives" if every_lane else None)}
         x, w = PAIRINGS[2].operands(ternary, 197, 403, 2064, "cuda")
-        from every_kernel import GRADIENTS
-        gradient = GRADIENTS[2].call(197, 403, 2064, None, "cuda")[0]
-        for call in PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w)), gradient:
-            for config in configs(call):
-                if config.cluster == (1, 1, 1):
-                    run_forced(call, config)
+        call = PAIRINGS[2].call(x, w, **PAIRINGS[2].scales(x, w))
+        for config in configs(call):
+            if config.cluster == (1, 1, 1):
+                run_forced(call, config)
         """
     reported = {re.search(r"gemm_\w+", access)[0] for access in assert_clean("racecheck", code)}
     assert reported == (set() if every_lane else {kernel.name for kernel in kernels})
@@ -304,10 +322,12 @@ def test_racecheck_is_content_with_the_experts_when_every_lane_arrives(tmp_path)
     code = f"""
         {code_that_loads(tmp_path, kernels, "every_lane_arrives", others=others)}
         from moe_oracle import Layer
-        from random_moe_calls import checked_call, run_moe
+        from random_moe_calls import checked_call, explain_moe, run_moe
         layer = Layer(3, 1024, 128, "fp8-block", "cuda")
-        x, ids, weights = layer.inputs(150, 2)
+        x, ids, weights = layer.inputs(40, 2)
+        call = checked_call(x, layer.gate_up, layer.down, ids, weights)
         for path in "gathered", "fused":
-            run_moe(checked_call(x, layer.gate_up, layer.down, ids, weights), torch.empty_like(x), path)
+            assert explain_moe(call, path).cluster == (1, 1, 1), "with this hook, multicasting would hang"
+            run_moe(call, torch.empty_like(x), path)
         """
     assert assert_clean("racecheck", code) == []

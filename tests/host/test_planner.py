@@ -146,6 +146,20 @@ def test_the_gpu_tests_calls_reach_every_built_in_gemm_of_every_family():
     }
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-block", "int8", "int4-fp8"])
+def test_only_a_small_layer_quantises_inside_its_gemm(scheme):
+    def launches(m, n, k, dtype=torch.bfloat16):
+        x, w = (torch.empty(rows, k, device="meta", dtype=dtype) for rows in (m, n))
+        return [
+            name.split("_")[0]
+            for name in pytk.explain(pytk.linear, x, pytk.quantize_weight(w, scheme)).launches
+        ]
+
+    assert launches(16, 1024, 1024) == ["strips"]
+    for call in (17, 1024, 1024), (1, 28672, 4096), (16, 4096, 4096), (16, 1024, 1024, torch.float32):
+        assert launches(*call) == ["quantize", "gemm"], call
+
+
 def test_a_sweep_over_no_configs_fails():
     call = PAIRINGS[0].call(meta(8, 16), meta(8, 16))
     with pytest.raises(LookupError):

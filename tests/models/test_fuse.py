@@ -208,14 +208,15 @@ def test_dropout_still_drops():
     assert torch.equal(*results) and not torch.equal(results[0], logits(model.eval()))
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("qwen2", "fp8-block"), ("phi3", "nvfp4")])
-def test_compiled_whole_and_exported(name, scheme, device):
+@pytest.mark.parametrize(("name", "scheme", "steps"), [("qwen2", "fp8-block", 5), ("phi3", "nvfp4", 3)])
+def test_compiled_whole_and_exported(name, scheme, steps, device):
+    """Three steps are fused. Where they quantise their input, o_proj and the head take that op too."""
     _, fused = both(tiny(name, device, num_hidden_layers=1, use_cache=False), scheme)
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(fused, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert_alike(logits(compiled, device), logits(fused), device)
-    assert (graphs[0].code.count("pytk.linear_steps("), graphs[0].code.count("pytk.rms_norm(")) == (3, 2)
+    assert (graphs[0].code.count("pytk.linear_steps("), graphs[0].code.count("pytk.rms_norm(")) == (steps, 2)
     with torch.no_grad():
         program = torch.export.export(fused, (TOKENS.to(device),))
     assert_alike(logits(program.module(), device), logits(fused), device)

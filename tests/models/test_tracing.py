@@ -50,6 +50,21 @@ def test_an_exported_program_saves_and_loads(scheme, strict, device):
         torch.testing.assert_close(other.module()(x), model(x))
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-block", "int4-fp8"])
+def test_a_small_layer_has_its_eager_bits_when_traced_or_recorded(scheme, device):
+    """Its GEMM quantises x itself, so each route must hand the binding the floats."""
+    model = quantized(torch.nn.Sequential(torch.nn.Linear(1024, 48, True, device, torch.bfloat16)), scheme)
+    x = torch.randn(5, 1024).to(device, torch.bfloat16)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
+    assert "pytk.linear_steps" in str(program.graph)
+    with torch.no_grad():
+        expected = model(x)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert all(torch.equal(run(x), expected) for run in (model, compiled, program.module()))
+    x.requires_grad_()
+    assert torch.equal(*(torch.autograd.grad(run(x).sum(), x)[0] for run in (model, compiled)))
+
+
 @pytest.mark.parametrize(("make", "scheme"), [(llama, "fp8-block"), (gpt2, "nvfp4")])
 def test_whole_models(make, scheme, device):
     model, tokens = quantized(make(device), scheme), TOKENS.to(device)

@@ -35,12 +35,16 @@ Turns turns_of(const Workload& work) {
   return {*work.w.format, work.x.type, work.k, std::min(work.m, strip_vectors)};
 }
 
-// Each block prepares its rows of x for itself, which soon costs more than streaming w.
+// Each block prepares its rows of x for itself, which soon costs more than streaming w. The constants
+// are from an H200.
 double predict_microseconds(const Workload& work, const Machine& machine, int blocks) {
-  constexpr double start_us = 1.2, slowdown = 1.25, bytes_per_sm_us = 6e4;
-  const double block_bytes = work.k * (strip_rows + 2. * std::min(work.m, strip_vectors));
-  return start_us + std::max(slowdown * work.n * work.k / machine.bytes_per_us,
-                             ceil_div(blocks, machine.sms) * block_bytes / bytes_per_sm_us);
+  constexpr double start_us = 1.5, per_vector_us = 0.2, bytes_per_sm_us = 3.1e4, quantizer_us = 2;
+  constexpr double memory_slowdown = 1.3;  // it came no nearer than this to the card's rate
+  const int vectors = std::min(work.m, strip_vectors);
+  const double block_bytes = work.k * (strip_rows + 2. * vectors);
+  return start_us + vectors * per_vector_us - work.x_is_float * quantizer_us +
+         std::max(memory_slowdown * work.n * work.k / machine.bytes_per_us,
+                  ceil_div(blocks, machine.sms) * block_bytes / bytes_per_sm_us);
 }
 
 class StripsFamily final : public Family {

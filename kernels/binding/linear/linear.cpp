@@ -33,8 +33,9 @@ class LinearRun {
     GemmLayout layout = lay_out(call, problem);
     if (!layout.copies.empty()) return false;
 
-    const Division division = fastest(Workload::of(call, problem, layout));
-    if (x.values && gemm_can_quantize(division.work)) {
+    Division division = fastest(Workload::of(call, problem, layout));
+    if (x.values && gemm_should_quantize(division.work)) {
+      division.work.x_is_float = true;
       launcher.drop_matrices();
       layout.float_x = as_matrix(product.call.x.data);
     } else if (x.values) {
@@ -55,10 +56,14 @@ class LinearRun {
     return x;
   }
 
-  bool gemm_can_quantize(const Workload& work) const {
+  bool gemm_should_quantize(Workload work) const {
     const Tensor& floats = linear.product.call.x.data;
+    if (size_of(floats.type) != 2 || !as_matrix(floats).aligned) return false;
+    // pytk.tune keeps its winner under the workload of a quantised x.
     const Config* config = find_choice(work, launcher.machine, builtin_kernels());
-    return config && config->family->quantizes_x() && size_of(floats.type) == 2 && as_matrix(floats).aligned;
+    if (!config || config->is_tuned) return false;
+    work.x_is_float = true;
+    return find_choice(work, launcher.machine, builtin_kernels())->family->quantizes_x();
   }
 
   // They are spread afresh in each call, so that a graph follows weights that are loaded after its capture.

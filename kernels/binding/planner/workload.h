@@ -14,7 +14,7 @@ struct OperandKind {
   double bytes_per_value() const;
 };
 
-// It has no padding, so the planner's cache can hash its bytes and leave no field out.
+// The compiler adds no padding, so the planner's cache can hash its bytes and leave no field out.
 struct Workload {
   OperandKind x, w;
   Accumulation accumulation;
@@ -24,9 +24,10 @@ struct Workload {
   int groups;            // 0 for a dense GEMM; otherwise m counts the rows of all of them
   int max_sms;           // 0 for all
   int may_split_k;
-  int decodes_x;  // into the workspace first; `x` then describes the decoded values
-  int routed_rows =
-      0;  // the rows that a router is expected to deal to the groups, or 0 where nothing is known
+  bool decodes_x;           // into the workspace first; `x` then describes the decoded values
+  bool x_is_float = false;  // so a kernel that quantises it spares a launch
+  int16_t padding = 0;
+  int routed_rows = 0;   // that a router is expected to deal to the groups, or 0 where nothing is known
   ClusterShape cluster;  // all zeros, unless the call has set it
 
   static Workload of(const GemmCall& call, const Problem& problem, const GemmLayout& layout);
