@@ -11,7 +11,7 @@ from pytk._ops.checks import needs_dispatcher
 from pytk._ops.k_groups import k_groups, slab_count
 from pytk._ops.plain import GROUP, spread
 from pytk._ops.quantize import quantize
-from pytk._ops.repack import ROW_ALIGNMENT, has_aligned_rows
+from pytk._ops.repack import empty_with_aligned_rows, has_aligned_rows
 
 # As the binding's Sharing numbers them.
 _SHARING = {"tensor": 0, "row": 1, "group": 2, "block": 3}
@@ -25,17 +25,11 @@ class Quantized(NamedTuple):
     scale: torch.Tensor
 
 
-def _with_aligned_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    step = ROW_ALIGNMENT // dtype.itemsize
-    padded = like.new_empty((*shape[:-1], (shape[-1] + step - 1) // step * step), dtype=dtype)
-    return padded[..., : shape[-1]]
-
-
 def for_tma(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
     """With the scales laid out as they were made, which a copy of them may have lost."""
     if has_aligned_rows(scale.mT):
         return Quantized(data, scale)
-    return Quantized(data, _with_aligned_rows(scale, scale.mT.shape, scale.dtype).mT.copy_(scale))
+    return Quantized(data, empty_with_aligned_rows(scale, scale.mT.shape, scale.dtype).mT.copy_(scale))
 
 
 def _empty_results(
@@ -46,8 +40,8 @@ def _empty_results(
 
     def side(matrices: Any, lines: int, k: int) -> list[torch.Tensor]:
         leading, count = (batch, (k + GROUP - 1) // GROUP) if granularity in _ALONG_K else (matrices, 1)
-        scale = _with_aligned_rows(t, (*leading, count, lines), torch.float32).mT
-        return [_with_aligned_rows(t, (*batch, lines, k), dtype), scale]
+        scale = empty_with_aligned_rows(t, (*leading, count, lines), torch.float32).mT
+        return [empty_with_aligned_rows(t, (*batch, lines, k), dtype), scale]
 
     *batch, rows, cols = t.shape
     results = side(batch, rows, cols) if by_rows else []

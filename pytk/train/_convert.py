@@ -8,9 +8,8 @@ import torch
 
 from pytk._models.selection import NO_LAYER, check_model, obstacle, spared_modules
 from pytk.nn._experts import is_experts, structure_obstacle
-from pytk.nn._linear import Linear as QuantizedLinear
+from pytk.nn._holder import WeightHolder
 from pytk.nn._linear import is_conv1d
-from pytk.nn._quantized_experts import QuantizedExperts
 from pytk.train import _experts, _linear  # noqa: F401
 from pytk.train._module import convert_module
 from pytk.train._recipes import check_recipe
@@ -19,7 +18,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def _obstacle(module: Any) -> str | None:
-    if isinstance(module, QuantizedLinear | QuantizedExperts):
+    if isinstance(module, WeightHolder):
         return "quantised or split over ranks"
     if "forward" in vars(module) and "_old_forward" not in vars(module) and not obstacle(module):
         return "has its own forward"

@@ -5,7 +5,6 @@ from types import MethodType
 from typing import Any
 
 from pytk.nn._linear import class_before_conversion
-from pytk.train._recipes import check_recipe
 
 # Of a pickled module: its float class's own attributes, `recipe`, and this under `_VERSION_KEY`.
 _VERSION, _VERSION_KEY = 1, "_pytk_train_version"
@@ -53,7 +52,6 @@ _new_module.__module__ = "pytk.train"
 
 
 def convert_module(module: Any, kind: str, recipe: str) -> None:
-    check_recipe(recipe)
     if not isinstance(module, Trained):
         own = vars(FORWARDS[kind]).get("_converted_from")
         original = class_before_conversion(module)
