@@ -21,11 +21,10 @@ def code_that_loads(folder, kernels, hook=None, late_warps=False, others=()):
     """`others` names built-in source files to add."""
     assert hook is None or hook in HOOKS
     head = f'#define PYTK_TEST_HOOK "{hook}"\n' if hook else ""
-    if late_warps:
-        source = '#include "late_warps.cuh"\n' + catalog.gemm_source(kernels, "WithLateWarps")
-    else:
-        source = catalog.gemm_source(kernels)
-    sources = {"gemms": source} | {name: catalog.builtin_sources()[name] for name in others}
+    head += '#include "late_warps.cuh"\n' * late_warps
+    wrapper = "WithLateWarps" if late_warps else "std::type_identity_t"
+    builtin = catalog.builtin_sources() | {"fused_experts": catalog.fused_experts_source(wrapper)}
+    sources = {"gemms": catalog.gemm_source(kernels, wrapper)} | {name: builtin[name] for name in others}
     for name, text in sources.items():
         (folder / f"{name}.cu").write_text(head + text)
     nvcc, unit = find_nvcc(), folder / "unit.so"

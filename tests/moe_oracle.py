@@ -156,8 +156,10 @@ class Layer:
 
     def assert_output(self, out, x, ids, weights):
         """`ids` are local."""
-        exact, deviation = self.exact(x, ids, weights)
-        assert out.shape == x.shape
+        self.assert_near(out, *self.exact(x, ids, weights))
+
+    def assert_near(self, out, exact, deviation):
+        assert out.shape == exact.shape
         error, step = np.abs(oracle.values(out) - exact), oracle.spacing(exact, out.dtype) * (exact != 0)
         wrong = ~(error <= 6.5 * deviation + step)
         assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(wrong)[0]}"

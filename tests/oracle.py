@@ -37,8 +37,10 @@ def values(given):
 def spacing(numbers, dtype):
     """The gap between neighbours of `dtype` around each number."""
     exponent_bits, mantissa_bits, _ = FORMATS[dtype]
-    exponent = np.frexp(np.where(np.isfinite(numbers) & (numbers != 0), numbers, 1e-300))[1] - 1
-    return 2.0 ** (np.maximum(exponent, 2 - 2 ** (exponent_bits - 1)) - mantissa_bits)
+    # With its sign and fraction cleared, a number is the power of two below it.
+    power = (np.asarray(numbers, np.float64).view(np.int64) & 0x7FF << 52).view(np.float64)
+    least = 2.0 ** (2 - 2 ** (exponent_bits - 1))
+    return np.where((power > least) & (power < np.inf), power, least) * 2.0**-mantissa_bits
 
 
 def saturated(numbers, dtype):

@@ -28,11 +28,12 @@ def paths_of(call):
 def check_every_path(layer, x, ids, weights, local_ids=None, out_dtype=None, **options):
     """It returns the paths that it took."""
     call = checked_call(x, layer.gate_up, layer.down, ids, weights, **layer.options | options)
+    expected = layer.exact(x, ids if local_ids is None else local_ids, weights)
     for path in (paths := paths_of(call)):
         guarded = Guarded(*x.shape, device=x.device, dtype=out_dtype or x.dtype)
         run_moe(call, guarded.out, path)
         guarded.assert_untouched_outside()
-        layer.assert_output(guarded.out, x, ids if local_ids is None else local_ids, weights)
+        layer.assert_near(guarded.out, *expected)
         assert torch.equal(bits(guarded.out), bits(run_moe(call, torch.empty_like(guarded.out), path)))
     return paths
 

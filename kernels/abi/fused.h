@@ -2,7 +2,7 @@
 // pass over rows.
 #pragma once
 
-#include "gemm.h"
+#include "gemm_params.h"
 #include "quantize.h"
 
 namespace pytk {
@@ -41,9 +41,11 @@ struct ResidualParams {
   StridedMatrices residual;  // aligned and in 16 bits, or null
 };
 
-// Its residual is the output, which may also be fp32.
-struct AccumulateParams : ResidualParams {
+// In a call that adds to its output, one of these is set.
+struct AccumulateParams : StoreParams {
   static constexpr Name kind{"accumulate"};
+  StridedMatrices residual;  // the output, where that is in 16 bits
+  bool adds_by_tma;          // where it is fp32
 };
 
 struct GroupQuantizeParams {
@@ -68,7 +70,7 @@ struct RowPassGlobals : QuantizeGlobals {
 struct NormGlobals : RowPassGlobals {
   StridedMatrices weight;  // one row, in x's type or fp32
   StridedMatrices sum;     // of x and the residual
-  float eps;
+  float eps, one_over_cols;
 };
 
 struct FinishGlobals : RowPassGlobals {

@@ -31,7 +31,7 @@ struct gemm_template {
 
   static constexpr int NUM_BLOCKS = Tile::blocks_per_sm, INPUT_PIPE_STAGES = Tile::stages;
   static constexpr int NUM_CONSUMER_WARPS = warps::consumers, NUM_PRODUCER_WARPS = warps::producers;
-  static constexpr int PRODUCER_BARRIER_ARRIVALS = 1 + warps::helpers * arrivals_per_warp;
+  static constexpr int PRODUCER_BARRIER_ARRIVALS = 1 + warps::helper_arrivals;
   // Each warp frees a stage in every block that fills it. Where it shares nothing, it does so twice in its
   // own, so that one count serves a lone block and a pair.
   static constexpr int lone_releases = std::max(2, arrivals_per_warp);
@@ -178,6 +178,7 @@ struct gemm_template {
       const Cluster& cluster = args.globals.shape.cluster;
       // As late as it can be, so that the code up to the first load has been fetched.
       if (args.task_iter == 0 && args.iter == 0) follow_previous_kernel();
+      if constexpr (X::in_registers || W::in_registers) fence_before_refill();
       if (elect_one()) {
         tma::expect(args.inputs_arrived, X::stage_bytes(layout::of_x(args), args.state.x) +
                                              W::stage_bytes(layout::of_w(args), args.state.w));

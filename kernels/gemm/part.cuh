@@ -5,6 +5,7 @@
 #include <concepts>
 
 #include "../abi/gemm_params.h"
+#include "../sm90/sync.cuh"
 #include "../sm90/tma.cuh"
 #include "tile.cuh"
 
@@ -91,14 +92,15 @@ template <class Tile>
 struct PipelinePart : PartBase<Tile> {
   using producer_state = Nothing;  // in the registers of each producer warp
   using consumer_state = Nothing;
-  static constexpr int helper_warps = 0, helper_registers = 0;
+  static constexpr int helper_warps = 0, helper_registers = 0, arrivals_per_helper = arrivals_per_warp;
 
   // Each consumer warp calls it at the start of a task.
   PYTK_DEVICE static void begin(const auto&, auto&) {}
 };
 
 // Each helper calls `help_begin` at the start of a task, and `help_load` for each stage once that is free.
-// The stage is full only when every helper has called arrive_as_warp on it.
+// The stage is full only when every helper has called arrive_as_warp on it, or has arrived
+// `arrivals_per_helper` times in another way.
 template <class P, class Stage>
 concept HasItsHelpers =
     P::helper_warps == 0 || requires(const Context<P>& c, typename P::producer_state& state, Stage& stage,

@@ -10,6 +10,9 @@ template <class Tile, class X, class W, class Mainloop>
 struct WarpRoles {
   static constexpr int consumers = Tile::warps;
   static constexpr int helpers = X::helper_warps + W::helper_warps + Mainloop::helper_warps;
+  static constexpr int helper_arrivals = X::helper_warps * X::arrivals_per_helper +
+                                         W::helper_warps * W::arrivals_per_helper +
+                                         Mainloop::helper_warps * Mainloop::arrivals_per_helper;
 
   // Large accumulators need registers that the producers must give up, which only whole warpgroups can do.
   static constexpr bool moves_registers =

@@ -18,7 +18,8 @@ PYTK_DEVICE void finish_strips(const FewTokensGlobals& g, const float (*shares)[
   const int row = threadIdx.x, per_strip = g.warps_per_strip.value;
   const auto total = [&](int first_warp, int warps, int row) {
     float sum = 0;
-    for (int warp = first_warp; warp < first_warp + warps; ++warp) sum += shares[warp][row];
+    for (int warp = first_warp; warp < first_warp + warps - PYTK_HOOKED(drop_a_strips_share); ++warp)
+      sum += shares[warp][row];
     return sum;
   };
   float result;

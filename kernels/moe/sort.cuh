@@ -90,7 +90,8 @@ __global__ __launch_bounds__(sort_threads) void sort_pairs(const __grid_constant
   meet();
   visit_pairs([&](int pair, int expert) {
     const int row = g.row_of_pair[pair] = expert < 0 ? -1 : atomicAdd(next_rows + expert, 1);
-    if (row >= 0 && g.token_of_row) g.token_of_row[row] = choices.top_k.split(pair);
+    if (row >= 0 && g.token_of_row)
+      g.token_of_row[row] = choices.top_k.split(pair) >> PYTK_HOOKED(sort_the_wrong_token);
   });
   // The next kernel waits only for this one.
   if (g.follows_quantizer) follow_previous_kernel();

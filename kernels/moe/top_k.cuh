@@ -107,7 +107,7 @@ __global__ __launch_bounds__(32 * top_k_warps) void choose_top_k(const __grid_co
   int first_id = 0;  // of this lane's slots
   for (int slot = 0; slot < g.top_k; ++slot) {
     const int id = Best::of(keys, 0, g.experts).index;
-    if (lane == id % 32) keys[id] = 0;
+    if (lane == id % 32 + 32 * PYTK_HOOKED(choose_an_expert_again)) keys[id] = 0;
     if (lane == slot % 32) ids[slot] = id;
     if (lane == slot) first_id = id;
     sum += scores[id];

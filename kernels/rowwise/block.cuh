@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../abi/fused.h"
+#include "../abi/test_hooks.h"
 #include "../sm90/kittens.cuh"
 
 namespace pytk {
@@ -13,7 +14,7 @@ PYTK_DEVICE T from_each_warp(T value) {
   __shared__ T of_warp[most_row_threads / 32];
   if (kittens::laneid() == 0) of_warp[kittens::warpid()] = value;
   __syncthreads();
-  return kittens::laneid() < blockDim.x / 32 ? of_warp[kittens::laneid()] : 0;
+  return kittens::laneid() < blockDim.x / 32 - PYTK_HOOKED(leave_out_a_warp) ? of_warp[kittens::laneid()] : 0;
 }
 
 PYTK_DEVICE uint32_t block_max(uint32_t value) {

@@ -37,6 +37,13 @@ struct Packets {
   }
 
   PYTK_DEVICE uint32_t largest() const {
+    if constexpr (sizeof(T) == 2) {
+      uint32_t pair = at[0].words[0];
+#pragma unroll
+      for (int i = 1; i < packets_per_thread * packet_cols / 2; ++i)
+        pair = larger_magnitudes(pair, at[i / 4].words[i % 4]);
+      return Packet<T>{{pair}}.largest();
+    }
     uint32_t most = 0;
 #pragma unroll
     for (const Packet<T>& packet : at) most = max(most, packet.largest());
@@ -48,6 +55,17 @@ struct Packets {
 #pragma unroll
     for (int i = 0; i < packets_per_thread; ++i) rounded[i] = quantizer.round(at[i]);
     spots.store(rounded, g, g.narrow);
+  }
+
+ private:
+  // Of two 16-bit pairs, in one instruction. A NaN wins, and the signs mean nothing.
+  PYTK_DEVICE static uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+    if constexpr (std::is_same_v<T, half>) {
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
   }
 };
 

@@ -14,9 +14,10 @@ PYTK_DEVICE void copy_word_async(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The semaphore's phase cannot end until this thread's copies so far have landed. It counts as no arrival.
-PYTK_DEVICE void hold_for_copies(kittens::semaphore& semaphore) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&semaphore)) : "memory");
+// The thread arrives when its copies so far have landed.
+PYTK_DEVICE void arrive_after_copies(kittens::semaphore& semaphore) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&semaphore))
+               : "memory");
 }
 
 }  // namespace pytk

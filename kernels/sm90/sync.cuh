@@ -54,6 +54,11 @@ PYTK_DEVICE void arrive_as_warp(kittens::semaphore& semaphore) {
 // Orders this thread's ordinary shared-memory accesses before TMA's and wgmma's.
 PYTK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Comes before TMA refills shared memory that threads have read with ordinary loads. Their arrival on a
+// semaphore is not enough: TMA can overtake such a load, which then returns the next stage's data. One large
+// GEMM in fifteen went wrong so.
+PYTK_DEVICE void fence_before_refill() { fence_for_tma(); }
+
 // Programmatic dependent launch: a kernel may start while the one before it still runs. Global memory may be
 // prefetched into L2 before this call, but not read or written. The next kernel may start after it, so at
 // most two overlap. Prefetching a dense w here gains 0.7 us at best, and loses up to 1.2 us, unless the same

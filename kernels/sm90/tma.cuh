@@ -60,6 +60,15 @@ PYTK_DEVICE void store(const CUtensorMap& map, Corner at, L2Policy policy, uint3
       : "memory");
 }
 
+// As `store`, but the box is added to what is there.
+PYTK_DEVICE void add(const CUtensorMap& map, Corner at, L2Policy policy, uint32_t from) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint "
+      "[%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+      "r"(at.col), "r"(at.row), "r"(at.batch), "r"(from), "l"(uint64_t(policy))
+      : "memory");
+}
+
 // The whole warp calls each of these, so they cover whichever lane was elected to store.
 
 PYTK_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -67,7 +67,7 @@ _FUSED_STEPS = {
     "finishing": ("ChosenActivation", "Residual"),
     "gated": ("ChosenGate",),
     "quantizing": ("ChosenGate", "GroupQuantize"),
-    "gradient": ("Accumulate",),
+    "gradient": (),
 }
 _SCHEDULERS = {"": "DenseOrGroupedScheduler", "gradient": "DenseOrKGroupedScheduler"}
 _GEMM_HEADERS = (*_PIECE_HEADERS, "formats/pieces/w_loader.cuh", "gemm/parts.cuh", "unit.cuh")
@@ -99,9 +99,8 @@ class GemmKernel:
         shape = self.shape
         is_large = shape.tile_m * shape.tile_n >= _LARGE_TILE
         scheduler = f"{_SCHEDULERS.get(self.fused, 'DenseScheduler')}<tile>"
-        if self.mainloop == "group_scaled":
-            return scheduler  # with stream-K it would spill
-        if shape.tile_m <= ONE_TMA_BOX and not (self.fused and is_large):
+        # Split-K knows nothing of a gradient's groups along K.
+        if shape.tile_m <= ONE_TMA_BOX and not (self.fused and is_large) and self.fused != "gradient":
             scheduler = f"SplitK<{scheduler}>"
         return f"Lockstep<StreamK<{scheduler}>>" if is_large else f"StreamK<{scheduler}>"
 
@@ -113,7 +112,8 @@ class GemmKernel:
         order = "transposed" if self.w_transposed else "k_major"
         order = "gate_up" if "ChosenGate" in _FUSED_STEPS[self.fused] else order
         steps = ["ScalarScale" if shape.scalars_only else "Scale", *_FUSED_STEPS[self.fused]]
-        store = f"Store<tile, {shape.slots}{', DType::e4m3' * ('GroupQuantize' in steps)}>"
+        store = "Accumulate" if self.fused == "gradient" else "Store"
+        store += f"<tile, {shape.slots}{', DType::e4m3' * ('GroupQuantize' in steps)}>"
         return f"""
 namespace {self.name} {{
 using tile = Tile<TileShape{{{types}, {sizes}, WOrder::{order}, {shape.blocks_per_sm}}}>;
@@ -203,10 +203,15 @@ def _rowwise_source() -> str:
     ]
     # The first type is that of the norm's weight, or of the product.
     added += [
-        (f"{name}<{_WIDE_TYPES[other]}, {_WIDE_TYPES[own]}>", f"{name}_{other}_{own}", "most_row_threads")
+        (
+            f"{name}<{_WIDE_TYPES[other]}, {_WIDE_TYPES[own]}, {spans}>",
+            f"{name}_{other}_{own}{mark}",
+            "most_row_threads",
+        )
         for name in ("rms_norm", "finish_rows")
         for own in _WIDE_TYPES
         for other in dict.fromkeys(("float32", own))
+        for spans, mark in (("AnySpans", ""), ("OneAlignedSpan", "_aligned"))
     ]
     added.append(("spread_factors", "spread_factors", "spread_threads"))
     return _unit_source(
@@ -299,7 +304,7 @@ def _moe_source() -> str:
     return _unit_source(headers, additions)
 
 
-def _fused_experts_source() -> str:
+def fused_experts_source(wrapper: str = "std::type_identity_t") -> str:
     source = _head("moe/fused_gemm.cuh", "unit.cuh")
     for type, template in (("e4m3", "fp8"), ("fp16", "16_bit"), ("bf16", "16_bit")):
         for kind, gathers in (("fused", "false"), ("gathered", "true")):
@@ -307,7 +312,7 @@ def _fused_experts_source() -> str:
             source += f"""
 namespace {name} {{
 struct gemm : fused_{template}_gemm<DType::{type}, {gathers}> {{}};
-const bool added = add_gemm<GemmLaunch<gemm>>("{name}");
+const bool added = add_gemm<GemmLaunch<{wrapper}<gemm>>>("{name}");
 }}
 """
     return source
@@ -345,5 +350,5 @@ def builtin_sources(jobs: int = 1) -> dict[str, str]:
         "few_rows": _few_rows_source(),
         "small_m": _small_m_source(),
         "moe": _moe_source(),
-        "fused_experts": _fused_experts_source(),
+        "fused_experts": fused_experts_source(),
     }

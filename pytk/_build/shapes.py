@@ -86,8 +86,7 @@ SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
 SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
 SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
 SCALED_BY_COPY += [T128x160, Shape(64, 128, stages=8)]
-# 128 x 256 and 128 x 128 were about 5% slower on large gradients, and 192 x 128 spills.
-GROUP_SCALED = replace(T128x192, stages=4, slots=2)
+GROUP_SCALED = replace(T128x128, slots=1)
 # The wide ones serve experts with few rows each, whose K may be too short to hide a narrow tile's start.
 BLOCK_SCALED = [
     _swapped(136, 128, stages=5),

@@ -165,7 +165,7 @@ def test_explain(scheme):
     assert alone.launches[-1] == alone.kernel and len(alone.launches) == 1 + (
         scheme not in (None, *WITH_16_BIT_INPUT)
     )
-    assert gated.launches[-1] == "finish_rows_float32_bfloat16" and gated.workspace >= 256 * 1024 * 4
+    assert gated.launches[-1] == "finish_rows_float32_bfloat16_aligned" and gated.workspace >= 256 * 1024 * 4
     uneven = pytk.explain(pytk.linear, x.view(4, 64, -1)[:, :50], w, activation="swiglu")
     assert uneven.kernel and "then the activation in separate calls" in uneven.path
 

@@ -109,3 +109,22 @@ def test_late_warps_change_nothing(case, tmp_path):
         assert ran == { {kernel.name for kernel in kernels} }, ran
         """
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+def test_late_warps_in_the_experts(tmp_path):
+    kernels = [*e4m3("scaled", shapes.T128x64), GemmKernel("bf16", "bf16", "direct", shapes.T128x64)]
+    assert_runs(
+        f"""
+        {code_that_loads(tmp_path, kernels, late_warps=True, others=("rowwise", "moe", "fused_experts"))}
+        import faulthandler, itertools
+        from moe_oracle import Layer
+        from random_moe_calls import check_every_path
+        faulthandler.dump_traceback_later(120, exit=True)
+        # The longer K goes round the stages several times, and each block takes several tiles.
+        for scheme, (experts, hidden) in itertools.product((None, "fp8-block"), [(3, 128), (70, 1152)]):
+            layer = Layer(experts, hidden, 512, scheme, "cuda")
+            assert {{"gathered", "fused"}} <= {{*check_every_path(layer, *layer.inputs(300, 2))}}
+        """
+    )

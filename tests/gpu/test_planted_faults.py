@@ -18,6 +18,12 @@ FAULTS = [
     "drop_a_partial_sum",
 ]
 WRONG_ZERO_POINT = "take_a_neighbours_zero_point"
+EXPERT_FAULTS = [
+    "gather_another_row",
+    "sort_the_wrong_token",
+    "drop_a_strips_share",
+    "choose_an_expert_again",
+]
 # The source file that each is built into, and the test that must catch it with its arguments.
 OTHER_FAULTS = {
     "take_the_next_groups_slab": (
@@ -30,6 +36,11 @@ OTHER_FAULTS = {
         "gpu/test_weight_gradients.py",
         "test_ragged_gradients(GRADIENTS[2], None)",
     ),
+    "leave_out_a_warp": (
+        "rowwise",
+        "gpu/test_row_passes.py",
+        "test_a_norm_of_many_rows(torch.bfloat16, 'row')",
+    ),
     "drop_a_warps_share": ("few_rows", "gpu/test_few_rows.py", "test_plain_weights(PAIRINGS[0])"),
     "miss_a_lines_first_values": (
         "both_ways",
@@ -41,7 +52,7 @@ OTHER_FAULTS = {
 
 def test_the_kernels_have_these_hooks_and_no_others():
     """This needs no GPU, so CI notices when a change to the kernels leaves a fault behind."""
-    assert {*FAULTS, *OTHER_FAULTS, WRONG_ZERO_POINT, "every_lane_arrives"} == HOOKS
+    assert {*FAULTS, *OTHER_FAULTS, *EXPERT_FAULTS, WRONG_ZERO_POINT, "every_lane_arrives"} == HOOKS
 
 
 @pytest.mark.gpu
@@ -85,7 +96,7 @@ def test_a_fault_in_decoding_is_caught(fault, tmp_path):
 @pytest.mark.nvcc
 @pytest.mark.parametrize("is_planted", [False, True])
 @pytest.mark.parametrize("fault", OTHER_FAULTS)
-def test_a_fault_in_training_or_in_few_rows_is_caught(fault, is_planted, tmp_path):
+def test_a_fault_in_training_or_in_a_layer_is_caught(fault, is_planted, tmp_path):
     source, file, call = OTHER_FAULTS[fault]
     kernels = [] if source else [GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED, fused="gradient")]
     result = run_python(
@@ -96,3 +107,25 @@ def test_a_fault_in_training_or_in_few_rows_is_caught(fault, is_planted, tmp_pat
         """
     )
     assert "AssertionError" in result.stderr if is_planted else result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+@pytest.mark.parametrize("fault", [None, *EXPERT_FAULTS])
+def test_a_fault_in_the_experts_or_the_router_is_caught(fault, tmp_path):
+    kernels = [GemmKernel("bf16", "bf16", "direct", T128x64)]
+    result = run_python(
+        f"""
+        {code_that_loads(tmp_path, kernels, fault, others=("moe", "fused_experts"))}
+        import pytk
+        from moe_oracle import Layer, assert_routed
+        from random_moe_calls import check_every_path
+        layer = Layer(3, 256, 128, None, "cuda")
+        for tokens in 2, 150:
+            x, ids, weights = layer.inputs(tokens, 2)
+            check_every_path(layer, x, ids, weights)
+        router = layer.gate_up[0]
+        assert_routed(*pytk.route(x, router, 4), x, router, 4)
+        """
+    )
+    assert "AssertionError" in result.stderr if fault else result.returncode == 0, result.stderr

@@ -157,12 +157,6 @@ ChosenActivationParams activation_params(const Launch& launch) { return {launch.
 
 ResidualParams residual_params(const Launch& launch) { return {launch.layout.fused.residual}; }
 
-AccumulateParams accumulate_params(const Launch& launch) {
-  const Output& out = launch.layout.out;
-  if (!(launch.work.features & Feature::accumulate)) return {};
-  return {{{out.data, out.batch_stride, out.row_stride, 1, out.type, true}}};
-}
-
 GroupQuantizeParams group_quantize_params(const Launch& launch) {
   return {launch.layout.fused.out_scales, launch.layout.fused.out_group_stride};
 }
@@ -184,6 +178,15 @@ StoreParams store_params(const Launch& launch, StoreParams::Maps& maps) {
   params.tma_cols = int64_t{n} * size_of(out.type) % tma_alignment ? n : no_limit;
   const int width = chunk_width(traits.swapped ? traits.tile_m : traits.tile_n / halves, size_of(out.type));
   maps.out = traits.swapped ? encode_tensor_map(matrices, width, 16) : encode_tensor_map(matrices, 16, width);
+  return params;
+}
+
+AccumulateParams accumulate_params(const Launch& launch, StoreParams::Maps& maps) {
+  AccumulateParams params{store_params(launch, maps)};
+  if (!(launch.work.features & Feature::accumulate)) return params;
+  const Output& out = params.out;
+  params.adds_by_tma = out.type == DType::fp32;
+  if (!params.adds_by_tma) params.residual = {out.data, out.batch_stride, out.row_stride, 1, out.type, true};
   return params;
 }
 

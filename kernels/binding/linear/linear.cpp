@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "binding/families/strips.h"
 #include "binding/planner/planner.h"
 #include "binding/runtime/builtin.h"
 
@@ -58,7 +59,7 @@ class LinearRun {
 
   bool gemm_should_quantize(Workload work) const {
     const Tensor& floats = linear.product.call.x.data;
-    if (size_of(floats.type) != 2 || !as_matrix(floats).aligned) return false;
+    if (m > most_few_rows || size_of(floats.type) != 2 || !as_matrix(floats).aligned) return false;
     // pytk.tune keeps its winner under the workload of a quantised x.
     const Config* config = find_choice(work, launcher.machine, builtin_kernels());
     if (!config || config->is_tuned) return false;

@@ -29,13 +29,26 @@ LaunchShape pass_shape(const RowPassGlobals& g, bool takes_whole_rows) {
           32 * in_block, 0, takes_whole_rows ? 1 : std::min(ceil_div(warps, in_block), 1024)};
 }
 
+// What ends the name of the kernel for these rows. `others` are the pass's own matrices.
+const char* kernel_mark(const RowPassGlobals& g, const LaunchShape& shape,
+                        std::initializer_list<StridedMatrices> others) {
+  const auto fits = [](const StridedMatrices& matrix) { return matrix.aligned || !matrix.data; };
+  const bool has_one_span = int64_t{shape.threads} * shape.blocks_y * thread_cols >= g.cols;
+  return has_one_span && g.wide.aligned && g.result.aligned && fits(g.residual) &&
+                 std::ranges::all_of(others, fits)
+             ? "_aligned"
+             : "";
+}
+
 }  // namespace
 
 void run_rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& residual, const Tensor& sum,
                   const RowsOut& out, Launcher& launcher) {
-  const NormGlobals globals{pass_globals(x, residual, out), as_matrix(weight), as_matrix(sum), eps};
-  launcher.kernel(text("rms_norm_", torch_name(weight.type), "_", torch_name(x.type)),
-                  pass_shape(globals, true), &globals);
+  const NormGlobals globals{pass_globals(x, residual, out), as_matrix(weight), as_matrix(sum), eps,
+                            1.f / x.sizes[1]};
+  const LaunchShape shape = pass_shape(globals, true);
+  const char* mark = kernel_mark(globals, shape, {globals.weight, globals.sum});
+  launcher.kernel(text("rms_norm_", torch_name(weight.type), "_", torch_name(x.type), mark), shape, &globals);
 }
 
 void run_finish(const Tensor& product, ActivationKind activation, const Tensor& residual, DType type,
@@ -45,8 +58,10 @@ void run_finish(const Tensor& product, ActivationKind activation, const Tensor& 
   Tensor up = gate;
   up.data += has_gate(activation) * gate.sizes[1] * size_of(gate.type);
   const FinishGlobals globals{pass_globals(gate, residual, out), activation, as_matrix(up)};
-  launcher.kernel(text("finish_rows_", torch_name(product.type), "_", torch_name(type)),
-                  pass_shape(globals, out.quantizing == Quantizing::row), &globals);
+  const LaunchShape shape = pass_shape(globals, out.quantizing == Quantizing::row);
+  const char* mark = kernel_mark(globals, shape, {globals.up});
+  launcher.kernel(text("finish_rows_", torch_name(product.type), "_", torch_name(type), mark), shape,
+                  &globals);
 }
 
 }  // namespace pytk

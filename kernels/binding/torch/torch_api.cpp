@@ -2,6 +2,7 @@
 
 #include <dlpack.h>
 
+#include <algorithm>
 #include <set>
 
 namespace pytk::torch {
@@ -33,7 +34,10 @@ struct Api {
   PyObject* untyped_storage = interned("untyped_storage");
   PyObject* storage_offset = interned("storage_offset");
   PyObject* nbytes = interned("nbytes");
-  PyObject* new_empty = interned("new_empty");
+  PyObject* get_device = attribute(tensor_type, "get_device");
+  PyObject* current_device = interned("_cuda_getDevice");  // a torch without CUDA has none
+  PyObject* empty_on_current_device =
+      attribute(attribute(attribute(core, "_dynamo"), "guards"), "_empty_strided_cuda");
   PyObject* new_empty_strided = interned("new_empty_strided");
   PyObject* dtype_keyword = own(Py_BuildValue("(s)", "dtype")).release();
   PyObject* dtypes[int(DType::other)];
@@ -242,14 +246,20 @@ CUstream current_stream(int device) {
 }
 
 Owned new_empty(PyObject* on_device_of, const Dims& sizes, DType type) {
-  const Owned shape = as_tuple(sizes);
-  PyObject* arguments[] = {on_device_of, shape.get(), dtype_object(type)};
-  return own(PyObject_VectorcallMethod(api().new_empty, arguments, 2, api().dtype_keyword));
+  Dims strides = sizes;
+  for (int64_t dim = sizes.count - 1, stride = 1; dim >= 0; --dim)
+    strides.at[dim] = stride, stride *= std::max<int64_t>(sizes[dim], 1);
+  return new_empty_strided(on_device_of, sizes, strides, type);
 }
 
 Owned new_empty_strided(PyObject* on_device_of, const Dims& sizes, const Dims& strides, DType type) {
   const Owned shape = as_tuple(sizes), steps = as_tuple(strides);
   PyObject* arguments[] = {on_device_of, shape.get(), steps.get(), dtype_object(type)};
+  // Compiled graphs allocate this way. It skips torch's dispatcher, which would take a microsecond.
+  const bool is_usual = reinterpret_cast<PyObject*>(Py_TYPE(on_device_of)) == api().tensor_type &&
+                        integer(PyObject_CallOneArg(api().get_device, on_device_of)) ==
+                            integer(PyObject_CallMethodNoArgs(api().core, api().current_device));
+  if (is_usual) return own(PyObject_Vectorcall(api().empty_on_current_device, arguments + 1, 3, nullptr));
   return own(PyObject_VectorcallMethod(api().new_empty_strided, arguments, 3, api().dtype_keyword));
 }
 

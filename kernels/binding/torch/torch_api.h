@@ -52,6 +52,7 @@ std::string repr(PyObject* object);
 
 CUstream current_stream(int device);
 
+// On the GPU that holds this tensor.
 Owned new_empty(PyObject* on_device_of, const Dims& sizes, DType type);
 Owned new_empty_strided(PyObject* on_device_of, const Dims& sizes, const Dims& strides, DType type);
 

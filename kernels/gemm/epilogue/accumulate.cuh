@@ -1,40 +1,40 @@
-// The epilogue step that adds the product to what the output holds, as a gradient that accumulates. It is a
-// residual that may also be fp32. The sum is rounded once.
+// A last step that can add the product to what the output holds, as a gradient that accumulates. The sum is
+// rounded once, so a 16-bit output is loaded as a residual. To an fp32 one TMA adds in L2, which costs a
+// third as much as loading it, and flushes subnormal numbers to zero.
 #pragma once
 
 #include "residual.cuh"
+#include "store.cuh"
 
 namespace pytk {
 
-template <class Tile>
-struct Accumulate : Residual<Tile> {
-  static_assert(!Tile::swapped, "an fp32 pair of a swapped tile would lie in two rows");
-  using base = Residual<Tile>;
+template <class Tile, int Slots>
+struct Accumulate : Store<Tile, Slots> {
+  static_assert(!Tile::swapped && !Tile::gated, "it needs a tile that is neither swapped nor gated");
+  static_assert(Tile::cols % chunk_width(Tile::cols, 4) == 0, "chunks that overlap would be added twice");
+  using store = Store<Tile, Slots>;
   using params = AccumulateParams;
-  static constexpr Features supports = Feature::accumulate, demands = 0;
+  static constexpr Features supports = Feature::accumulate;
+  static constexpr bool passes_integers = false;
 
-  PYTK_DEVICE static void gather(const auto& c, Nothing& nothing) {
-    if (c.params.residual.type != DType::fp32) return base::gather(c, nothing);
-    base::template prefetch_tile<float>(c);
-  }
+  PYTK_DEVICE static void gather(const auto& c, Nothing& nothing) { Residual<Tile>::gather(c, nothing); }
 
   PYTK_DEVICE static void apply(const auto& c, auto values) {
-    if (c.params.residual.type != DType::fp32) return base::apply(c, values);
-    constexpr int first = values.begin / 2, count = values.end / 2 - first;
-    const int lane = kittens::laneid(), row = c.corner.row + lane / 4, col = c.corner.col + lane % 4 * 2;
-    const auto* corner = reinterpret_cast<const float2*>(base::template element_at<float>(c, row, col));
-    const int rows_left = c.task.end_row - row, cols_left = c.shape.n - col;
-    float2 pairs[count];
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      const int m = (first + i) % 2 * 8, n = (first + i) / 2 * 8;
-      pairs[i] = m < rows_left && n < cols_left
-                     ? __ldcg(corner + m / 2 * c.params.residual.row_stride + n / 2)
-                     : float2{};
+    if (!c.params.adds_by_tma) {
+      Residual<Tile>::apply(c, values);
+      return store::apply(c, values);
     }
+    // Such an output's rows are aligned and in no groups, so TMA can clip every chunk.
+    store::template send_chunks<DType::fp32>(c, c.corner, values,
+                                             [&](auto chunks, int first, int end, uint32_t slots) {
+                                               if (!elect_one()) return;
 #pragma unroll
-    for (int i = 0; i < count; ++i)
-      values[2 * (first + i)] += pairs[i].x, values[2 * (first + i) + 1] += pairs[i].y;
+                                               for (int slot = 0; slot < Slots; ++slot) {
+                                                 if (first + slot < end)
+                                                   tma::add(c.maps.out, chunks.corner(c.corner, first + slot),
+                                                            c.params.policy, slots + slot * slot_bytes);
+                                               }
+                                             });
   }
 };
 

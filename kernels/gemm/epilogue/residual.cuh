@@ -17,14 +17,20 @@ struct Residual : StepBase<Tile> {
 
   // This comes a few stages before the epilogue. Asked for at the task's start, the lines would be gone.
   PYTK_DEVICE static void gather(const auto& c, Nothing&) {
-    if (c.params.residual.data) prefetch_tile<uint16_t>(c);
+    if (!c.params.residual.data) return;
+    constexpr unsigned in_line = 64, across = Tile::tile_n / in_line;
+#pragma unroll 1
+    for (unsigned line = kittens::laneid(); line < Tile::tile_m * across; line += 32) {
+      const int row = c.task.row + line / across, col = c.task.col + line % across * in_line;
+      if (row < c.task.end_row && col < c.shape.n) prefetch_line(element_at(c, row, col));
+    }
   }
 
   PYTK_DEVICE static void apply(const auto& c, auto values) {
     if (!c.params.residual.data) return;
     constexpr int first = values.begin / 2, count = values.end / 2 - first;
     const int lane = kittens::laneid(), row = c.corner.row + lane / 4, col = c.corner.col + lane % 4 * 2;
-    const auto* corner = reinterpret_cast<const uint32_t*>(element_at<uint16_t>(c, row, col));
+    const auto* corner = reinterpret_cast<const uint32_t*>(element_at(c, row, col));
     const int rows_left = c.task.end_row - row, cols_left = c.shape.n - col;
     // Each pair of values belongs to one 8 x 8 square, which the warp loads as it lies in memory.
     uint32_t pairs[count];
@@ -50,24 +56,13 @@ struct Residual : StepBase<Tile> {
     }
   }
 
- protected:
-  template <class T>
-  PYTK_DEVICE static const T* element_at(const auto& c, int row, int col) {
-    const StridedMatrices& from = c.params.residual;
-    return static_cast<const T*>(from.data) + c.task.batch * from.batch_stride + row * from.row_stride + col;
-  }
-
-  template <class T>
-  PYTK_DEVICE static void prefetch_tile(const auto& c) {
-    constexpr unsigned in_line = 128 / sizeof(T), across = Tile::tile_n / in_line;
-#pragma unroll 1
-    for (unsigned line = kittens::laneid(); line < Tile::tile_m * across; line += 32) {
-      const int row = c.task.row + line / across, col = c.task.col + line % across * in_line;
-      if (row < c.task.end_row && col < c.shape.n) prefetch_line(element_at<T>(c, row, col));
-    }
-  }
-
  private:
+  PYTK_DEVICE static const uint16_t* element_at(const auto& c, int row, int col) {
+    const StridedMatrices& from = c.params.residual;
+    return static_cast<const uint16_t*>(from.data) + c.task.batch * from.batch_stride +
+           row * from.row_stride + col;
+  }
+
   PYTK_DEVICE static uint32_t transposed(uint32_t square) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(square));
     return square;

@@ -53,23 +53,21 @@ struct Store : StepBase<Tile> {
   // Shared memory must outlive the stores that read it.
   PYTK_DEVICE static void drain() { tma::wait_for_store_reads(); }
 
- private:
-  // The fence and the wait are slow, so all slots are filled and sent together.
+ protected:
+  // The fence and the wait are slow, so all slots are filled and sent together. `send` starts the stores of
+  // chunks `first` to `end`.
   template <DType Out, class V>
-  PYTK_DEVICE static void store_chunks(const auto& c, tma::Corner at, V values) {
-    constexpr int cols = Tile::cols / Tile::halves;
-    using chunks = Chunks<size_of(Out), cols, Tile::swapped>;
+  PYTK_DEVICE static void send_chunks(const auto& c, tma::Corner at, V values, auto send) {
+    using chunks = chunks_of<Out>;
     constexpr int end_chunk = ceil_div(V::end_col, chunks::width);
-    const Task& task = c.task;
     const uint32_t slots = shared_address(c.scratch.slots[c.warp]);
-    const int n = c.shape.n / Tile::halves;
-    const bool is_near_edge = task.blank | !chunks::fits_tma(c.params, at, Tile::swapped ? cols : 16,
-                                                             Tile::swapped ? 16 : cols, task.end_row);
 #pragma unroll
     for (int first = V::first_col / chunks::width; first < end_chunk; first += Slots) {
       const int end = min(first + Slots, end_chunk);
       const tma::Corner corner = chunks::corner(at, first);
-      if (first > 0 && (Tile::swapped ? corner.row >= task.end_row : corner.col >= n)) return;
+      if (first > 0 &&
+          (Tile::swapped ? corner.row >= c.task.end_row : corner.col >= c.shape.n / Tile::halves))
+        return;
       tma::wait_for_store_reads();
 #pragma unroll
       for (int slot = 0; slot < Slots; ++slot) {
@@ -78,18 +76,34 @@ struct Store : StepBase<Tile> {
       }
       fence_for_tma();
       __syncwarp();
+      send(chunks{}, first, end, slots);
+      tma::commit_stores();
+    }
+  }
+
+ private:
+  static constexpr int cols = Tile::cols / Tile::halves;
+  template <DType Out>
+  using chunks_of = Chunks<size_of(Out), cols, Tile::swapped>;
+
+  template <DType Out>
+  PYTK_DEVICE static void store_chunks(const auto& c, tma::Corner at, auto values) {
+    const Task& task = c.task;
+    const int n = c.shape.n / Tile::halves;
+    const bool is_near_edge = task.blank | !chunks_of<Out>::fits_tma(c.params, at, Tile::swapped ? cols : 16,
+                                                                     Tile::swapped ? 16 : cols, task.end_row);
+    send_chunks<Out>(c, at, values, [&](auto chunks, int first, int end, uint32_t slots) {
       if (__builtin_expect(is_near_edge, false)) {
-        chunks::store_near_edge(c.params, c.maps.out, at, first, end, task.end_row, n, slots, task.blank);
+        chunks.store_near_edge(c.params, c.maps.out, at, first, end, task.end_row, n, slots, task.blank);
       } else if (elect_one()) {
 #pragma unroll
         for (int slot = 0; slot < Slots; ++slot) {
           if (first + slot < end)
-            tma::store(c.maps.out, chunks::corner(at, first + slot), c.params.policy,
+            tma::store(c.maps.out, chunks.corner(at, first + slot), c.params.policy,
                        slots + slot * slot_bytes);
         }
       }
-      tma::commit_stores();
-    }
+    });
   }
 
   // A swapped, gated warp is left with eight columns of the output, which is too narrow for TMA.

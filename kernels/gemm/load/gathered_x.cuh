@@ -22,7 +22,7 @@ struct GatheredXLoader : LoaderBase<Tile> {
   static constexpr Features supports = Feature::gathered_x, demands = Feature::gathered_x;
   static constexpr OperandTraits traits{
       .format = plain_format, .variants = variant_bits(PlainVariant::k_major), .type = Tile::x_type};
-  static constexpr int helper_warps = 2, helper_registers = 56;
+  static constexpr int helper_warps = 2, helper_registers = 56, arrivals_per_helper = 32;
   // Eight lanes copy a row, so the helpers together take this many at a time.
   static constexpr int rows_at_once = 4 * helper_warps, copies = Tile::tile_m / rows_at_once;
 
@@ -50,13 +50,12 @@ struct GatheredXLoader : LoaderBase<Tile> {
     const uint32_t place = shared_address(&to) + row * slab_bytes + (chunk ^ row) * 16;
 #pragma unroll
     for (int i = 0; i < copies; ++i) {
-      const uint64_t source = __shfl_sync(~0u, state.sources[i / 8], i % 8, 8);
+      const uint64_t source =
+          __shfl_sync(~0u, state.sources[i / 8], i % 8 ^ PYTK_HOOKED(gather_another_row), 8);
       if (i * rows_at_once < rows)
         copy_async(place + i * rows_at_once * slab_bytes, from + source * c.params.row_bytes, bytes);
     }
-    hold_for_copies(arrived);
-    __syncwarp();
-    arrive_as_warp(arrived);
+    arrive_after_copies(arrived);
   }
 
   PYTK_DEVICE static auto operand(const auto&, Nothing&, const stage& from, int) {

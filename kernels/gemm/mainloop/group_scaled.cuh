@@ -1,12 +1,13 @@
 // Promotion with group scales on both operands, as a block-scaled weight gradient has. Both are fp32 with
 // neighbouring rows' side by side, and one helper warp has TMA fetch them to a ring beside the stages.
 //
-// Each column has its own scale, and a thread has no registers for them all. So it reads most of them as it
-// promotes, and frees the stage only afterwards.
+// Each element has its own product of two scales. A thread makes them while its wgmma runs, and so has
+// registers for a tile of only 128 columns. Wider tiles that make them during the promotion, or in halves,
+// were no faster.
 #pragma once
 
 #include "../../sm90/sync.cuh"
-#include "promoted.cuh"
+#include "../part.cuh"
 
 namespace pytk {
 
@@ -14,14 +15,11 @@ template <class Tile>
 struct GroupScaledMainloop : MainloopBase<Tile> {
   static_assert(!Tile::swapped && !Tile::gated && Tile::slabs == 1,
                 "it needs one slab a stage, and a tile that is neither swapped nor gated");
-  using promotion = PromotedMainloop<Tile>;
+  static_assert(is_fp8(Tile::x_type) && is_fp8(Tile::w_type), "only FP8 sums are scaled along K");
   using params = GroupScalesParams;
   static constexpr Accumulation accumulation = Accumulation::scaled;
   static constexpr Features supports = Feature::w_group_scales, demands = Feature::group_scales_fit_tma;
-  // Pairs of columns whose scales are read before the wgmma, so that the promotion can start at once.
-  static constexpr int early = 4;
-  static constexpr bool may_unroll = promotion::turns == 1;
-  static constexpr int helper_warps = 1, registers = promotion::registers + 2 * early + 2;
+  static constexpr int helper_warps = 1, registers = 3 * Tile::sums::size;
 
   struct SlabScales {
     alignas(128) float x[Tile::tile_m];
@@ -45,6 +43,7 @@ struct GroupScaledMainloop : MainloopBase<Tile> {
                                     kittens::semaphore& arrived) {
     SlabScales& to = c.scratch.ring[state.stage];
     const int slab = c.task.k_begin + iter, batch = c.task.batch;
+    fence_before_refill();
     if (elect_one()) {
       tma::expect(arrived, sizeof to.x + sizeof to.w);
       tma::load<false>(shared_address(to.x), c.maps.x, {c.task.row, slab, batch * c.params.x_batch_step},
@@ -68,19 +67,23 @@ struct GroupScaledMainloop : MainloopBase<Tile> {
     const int row = threadIdx.x / 32 * 16 + kittens::laneid() / 4;
     const float2* pairs = reinterpret_cast<const float2*>(scales.w) + kittens::laneid() % 4;
     const float of_row[] = {scales.x[row], scales.x[row + 8]};
-    float2 first_pairs[early];
-#pragma unroll
-    for (int i = 0; i < early; ++i)
-      first_pairs[i] = pairs[4 * i + PYTK_HOOKED(take_a_neighbours_group_scale)];
     skip(state);
-    const auto join = [&](float total, float partial, int, int i) {
-      float2 pair = first_pairs[i / 4 % early];
-      if (i / 4 >= early) pair = pairs[i / 4 * 4];
-      return __fmaf_rn(partial, __fmul_rn(of_row[i / 2 % 2], i % 2 ? pair.y : pair.x), total);
-    };
-    promotion::promote(sums, a, b, [] {}, join);
+    typename Tile::sums partial, products;
+    fence_wgmma(&partial, 1);
+    multiply_slab<Tile::a_type, Tile::b_type>(partial, a, b, false);
+    kittens::warpgroup::mma_commit_group();
+#pragma unroll
+    for (int i = 0; i < products.size; ++i) {
+      const float2 pair = pairs[i / 4 * 4 + PYTK_HOOKED(take_a_neighbours_group_scale)];
+      products.at[i] = __fmul_rn(of_row[i / 2 % 2], i % 2 ? pair.y : pair.x);
+    }
+    products.pin();
+    finish_wgmma(partial);
     __syncwarp();
     release();
+#pragma unroll
+    for (int i = 0; i < sums.size; ++i) sums.at[i] = __fmaf_rn(partial.at[i], products.at[i], sums.at[i]);
+    sums.pin();
   }
 };
 

@@ -30,6 +30,7 @@ struct TmaScaledMainloop : ScaledMainloopBase<Tile, true, false> {
   PYTK_DEVICE static void help_load(const auto& c, producer_state& state, Nothing&, int, int iter,
                                     kittens::semaphore& arrived) {
     typename base::SlabScales& to = c.scratch.ring[state.stage][0];
+    fence_before_refill();
     if (elect_one()) {
       const tma::Corner at{int(base::first_scale(c, iter)) & -scale_box_slack};
       tma::load<false>(shared_address(to.x), c.maps.x, at, L2Policy::normal, shared_address(&arrived));

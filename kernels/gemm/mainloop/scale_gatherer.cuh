@@ -4,7 +4,6 @@
 
 #include "../../abi/moe.h"
 #include "../../sm90/cp_async.cuh"
-#include "../../sm90/sync.cuh"
 #include "scaled.cuh"
 
 namespace pytk {
@@ -16,7 +15,7 @@ struct GatheredScaledMainloop : ScaledMainloopBase<Tile, false, false> {
                 "it needs one slab a stage, and whole warps of rows");
   using params = GatheredScalesParams;
   static constexpr Features supports = Feature::gathered_x, demands = Feature::gathered_x;
-  static constexpr int helper_warps = 1, rows_per_lane = Tile::tile_m / 32;
+  static constexpr int helper_warps = 1, arrivals_per_helper = 32, rows_per_lane = Tile::tile_m / 32;
 
   struct producer_state {
     int stage = 0;
@@ -49,9 +48,7 @@ struct GatheredScaledMainloop : ScaledMainloopBase<Tile, false, false> {
                         from + uint64_t{state.sources[i]} * uint32_t(x.factors.row_stride));
     }
     if (lane < base::w_count) copy_word_async(to.w + lane, state.w + slab * c.params.w.k_stride);
-    hold_for_copies(arrived);
-    __syncwarp();
-    arrive_as_warp(arrived);
+    arrive_after_copies(arrived);
     state.stage = base::next(state.stage);
   }
 };
