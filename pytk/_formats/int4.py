@@ -15,6 +15,8 @@ _MIDDLE = 8
 # Times any code, a scale of five significant bits is exact in bf16 and in fp16.
 _FIVE_BITS = -1 << 19
 _SMALLEST_HALF, _SMALLEST_FLOAT = 2.0**-24, 2.0**-126
+# In e4m3 the codes read as 2**-9 of themselves, and the kernels make that up in the fp32 scale.
+_FP8_SCALE_LIMIT = 2.0**119
 
 
 def group_count(k: int, group: int) -> int:
@@ -72,6 +74,11 @@ class Int4(InPieces):
         data, k = plain.data, 2 * plain.data.shape[-1]
         shapes = [(*data.shape[:-1], group_count(k, self.group))]
         check_scale("scale", plain.scale, data, WIDE_TYPES, shapes)
+        if self.activations and not data.is_meta and (plain.scale.float().abs() >= _FP8_SCALE_LIMIT).any():
+            raise ValueError(
+                f"scale holds {float(plain.scale.abs().max()):.3g}, and with FP8 activations each must be "
+                "under 2**119; 'int4' takes any"
+            )
         if (zero_point := plain.zero_point) is not None:
             check_scale("zero_point", zero_point, data, (torch.uint8,), shapes)
             if not zero_point.is_meta and (zero_point > 15).any():

@@ -69,6 +69,17 @@ def test_fp8_activations_keep_a_range_of_exponents_exact_and_refuse_a_wider_one(
     np.testing.assert_array_equal(as_the_gemm_sees(plain.weight(device, scheme="mxfp4")), plain.values())
 
 
+def test_fp8_activations_refuse_an_int4_scale_that_would_overflow():
+    plain = Plain("int4-fp8", np.full((4, 128), 9), np.full((4, 1), -(2.0**118)))
+    np.testing.assert_array_equal(
+        oracle.values(plain.weight("cpu").dequantize(torch.float64)), plain.values()
+    )
+    plain.scale[2] *= 2
+    with pytest.raises(ValueError, match=r"under 2\*\*119; 'int4' takes any"):
+        plain.weight("cpu")
+    assert plain.weight("cpu", scheme="int4").scheme == "int4"
+
+
 @pytest.mark.parametrize("scheme", INT4)
 def test_a_zero_point_of_zero_disturbs_no_neighbour(scheme, device):
     plain = Plain(scheme, np.tile([3, 15, 0, 15], (8, 32)), np.ones((8, 1)), np.array([[0], [15]] * 4))

@@ -123,7 +123,7 @@ def test_late_warps_in_the_experts(tmp_path):
         from random_moe_calls import check_every_path
         faulthandler.dump_traceback_later(120, exit=True)
         # The longer K goes round the stages several times, and each block takes several tiles.
-        for scheme, (experts, hidden) in itertools.product((None, "fp8-block"), [(3, 128), (70, 1152)]):
+        for scheme, (experts, hidden) in itertools.product((None, "fp8-block"), [(3, 256), (70, 1152)]):
             layer = Layer(experts, hidden, 512, scheme, "cuda")
             assert {{"gathered", "fused"}} <= {{*check_every_path(layer, *layer.inputs(300, 2))}}
         """

@@ -9,6 +9,7 @@ import runpy
 import peft
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from inputs import ROOT
@@ -242,6 +243,23 @@ def test_the_example_generates_sense_from_a_real_model(capsys):
     printed = capsys.readouterr()
     assert printed.out.count("tokens a second") == printed.out.count("three, four") == 3
     assert "LlamaDecoderLayer: norms joined" in printed.err
+
+
+def test_the_example_generates_what_the_unfused_model_would(device, tmp_path, capsys):
+    """On a GPU its steps are compiled and replayed from a graph."""
+    model = tiny("llama", device, eos_token_id=None)
+    model.save_pretrained(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    main = runpy.run_path(ROOT / "examples/fast_generation.py")["main"]
+    main([str(tmp_path), "--tokens", "12", "--prompt", "5 9 7", "--device", device])
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    tokens = torch.tensor([int(word) for word in last_line.strip(" '").split()], device=device)
+    scores = quantized(model, "fp8")(tokens[None]).logits[0, 2:-1].float()
+    # Quantising's noise may decide between tokens that are nearly as likely.
+    behind = scores.amax(1) - scores[range(12), tokens[3:]]
+    assert len(tokens) == 15 and bool((behind < 0.4 * scores.std()).all())
 
 
 class ScaledMlp(modeling_llama.LlamaMLP):
