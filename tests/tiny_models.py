@@ -54,14 +54,14 @@ def edit_json(path, **changes):
 MIXTURES = ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"]
 
 
-def mixture(name, device="cpu", seed=0, experts=4, inner=128, layers=1, hidden=256):
+def mixture(name, device="cpu", seed=0, experts=4, inner=128, layers=1, hidden=256, top_k=2):
     settings = {
         **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], experts),
         **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], inner),
-        **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_experts_per_tok"], 2),
+        **dict.fromkeys(["num_attention_heads", "num_key_value_heads"], 2),
         **dict.fromkeys(["head_dim", "q_lora_rank", "kv_lora_rank"], 64),
         **{"hidden_size": hidden, "vocab_size": 96, "num_hidden_layers": layers},
-        **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
+        **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_experts_per_tok": top_k},
     }
     kind = transformers.CONFIG_MAPPING[name]
     config = kind(**{key: value for key, value in settings.items() if hasattr(kind(), key)})

@@ -62,7 +62,10 @@ def schemes_of(model):
     return {weight.scheme for weight in quantized_weights(model).values()}
 
 
-@pytest.mark.parametrize("make", [small_llama, lambda: mixture("qwen3_moe")], ids=["dense", "experts"])
+# Each token takes every expert, so that rounding cannot tip a near tie in the router.
+@pytest.mark.parametrize(
+    "make", [small_llama, lambda: mixture("qwen3_moe", top_k=4)], ids=["dense", "experts"]
+)
 @pytest.mark.parametrize(
     ("preset", "format", "scheme"),
     [
