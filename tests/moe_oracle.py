@@ -126,7 +126,7 @@ class Layer:
         if self.scheme in (None, *layer_oracle.WITH_16_BIT_INPUT):
             return variance
         t, dtype = torch.from_numpy(hidden), torch.int8 if self.scheme == "int8" else E4M3
-        scale = oracle.quantize(t, dtype, "group" if "block" in self.scheme else "row")[1]
+        scale = oracle.scale_of(t, dtype, "group" if "block" in self.scheme else "row")
         scale = oracle.full_scale(torch.from_numpy(scale), t)
         return (
             variance

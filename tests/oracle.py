@@ -83,9 +83,8 @@ def grouped_gemm(x, w, ends, x_scale=1.0, w_scale=1.0, bias=None):
     return result
 
 
-def quantize(t, dtype, granularity):
-    numbers = values(t)
-    sizes = np.abs(numbers)
+def scale_of(t, dtype, granularity):
+    sizes = np.abs(values(t))
     if granularity in ("tensor", "row"):
         largest = sizes.max() if granularity == "tensor" else sizes.max(-1, keepdims=True)
     else:
@@ -95,7 +94,11 @@ def quantize(t, dtype, granularity):
     scale = np.maximum(
         rounded(largest / (127 if dtype == torch.int8 else FORMATS[dtype][2]), torch.float32), 2.0**-126
     )
-    scale = np.where(np.isfinite(largest), scale, np.nan)
+    return np.where(np.isfinite(largest), scale, np.nan)
+
+
+def quantize(t, dtype, granularity):
+    numbers, scale = values(t), scale_of(t, dtype, granularity)
     divisor = full_scale(torch.from_numpy(scale), t)
     quotient = rounded(np.where(np.isnan(divisor), 0, numbers / divisor), torch.float32)
     return np.round(quotient) if dtype == torch.int8 else rounded(quotient, dtype), scale

@@ -48,9 +48,9 @@ def assert_quantized(pair, granularity, exact, bound):
     """The scales are those of the exact values, and each code is the nearest, both to within the bound."""
     data, scale = pair
     wanted, least, most = (
-        oracle.quantize(
+        oracle.scale_of(
             torch.from_numpy(np.maximum(np.abs(exact) + sign * bound, 0)), data.dtype, granularity
-        )[1]
+        )
         for sign in (0, -1, 1)
     )
     assert (data.shape, scale.shape, scale.dtype) == (exact.shape, np.shape(wanted), torch.float32)
