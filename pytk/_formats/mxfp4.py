@@ -6,8 +6,7 @@ import torch
 
 from pytk._formats.base import Parts, check_scale, padded_rows
 from pytk._formats.pieces import InPieces
-from pytk._ops.four_bit import nearest_e2m1, two_to_a_byte
-from pytk._ops.nvfp4.layouts import CODE_TYPES
+from pytk._ops.four_bit import CODE_TYPES, nearest_e2m1, two_to_a_byte
 from pytk._ops.pieces import Mxfp4Layout
 from pytk._ops.pieces.mxfp4 import BLOCK, FP8_EXPONENT_RANGE
 

@@ -15,7 +15,8 @@ from pytk._formats.base import (
 )
 from pytk._ops.call import Call
 from pytk._ops.checks import WIDE_TYPES
-from pytk._ops.nvfp4.layouts import BLOCK, CODE_TYPES, SCALE_TYPE, check_k, round_up
+from pytk._ops.four_bit import CODE_TYPES
+from pytk._ops.nvfp4.layouts import BLOCK, SCALE_TYPE, check_k, round_up
 from pytk._ops.nvfp4.packed import PIECE_ROWS, SLAB, pack_nvfp4, packed_shapes, unpack
 from pytk._ops.nvfp4.quantize import dequantize_nvfp4, quantize_nvfp4
 

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 
 PIECE_ROWS, SLAB = 16, 64
+CODE_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 E2M1_SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 _E2M1_VALUES = E2M1_SIZES + [-size for size in E2M1_SIZES]
 _BYTE_VALUES = [(low, high) for high in _E2M1_VALUES for low in _E2M1_VALUES]

@@ -12,7 +12,7 @@ from pytk._formats import VARIANTS, Parts, format_named, format_of_parts
 from pytk._formats.base import Launchable, as_integers, plain_launchable
 from pytk._ops.checks import WIDE_TYPES, check_tensor, check_type, scale_as_tensor
 from pytk._ops.coded import GROUPED_KEYWORDS, CodedTensor
-from pytk._ops.nvfp4.layouts import CODE_TYPES
+from pytk._ops.four_bit import CODE_TYPES
 from pytk._tensor.callers import DTENSOR, FSDP, called_from
 from pytk._tensor.store import FLOAT_TYPES, Store, lasting
 
@@ -169,7 +169,7 @@ class QuantizedTensor(CodedTensor):
             raise ValueError(f"w must be [G, N, K]; got shape {list(self.shape)}")
         format, (_, n, k) = VARIANTS[self._format_key], self.shape
         keywords = format.weight_keywords(self._matrix_parts("w"), n, k)
-        # The binding refuses the first, and checks a packed x against NVFP4 itself.
+        # The binding refuses the first, and checks a packed x against w's format itself.
         if not isinstance(x, torch.Tensor) or x.dtype in CODE_TYPES:
             return keywords
         if x.dim() != 2:

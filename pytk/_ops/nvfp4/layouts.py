@@ -7,11 +7,10 @@ import torch
 from einops import rearrange
 
 from pytk._ops.checks import check_device, check_tensor
-from pytk._ops.four_bit import padded_bytes, round_up
+from pytk._ops.four_bit import CODE_TYPES, padded_bytes, round_up
 
 BLOCK = 16
 SCALE_TYPE = torch.float8_e4m3fn
-CODE_TYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 _ATOM_ROWS, _ATOM_COLS = 128, 4
 _LINEAR, _BLOCKED = "... (down quarter row) (across col)", "... (down across row quarter col)"
 
