@@ -38,7 +38,6 @@ struct gemm_template {
   static constexpr int CONSUMER_BARRIER_ARRIVALS = lone_releases * Tile::warps;
 
   // Only the overlap driver reads these.
-  static constexpr bool may_unroll = M::may_unroll;
   static constexpr int WORKING_PRODUCER_WARPS = 1 + warps::helpers;
   static constexpr int PRODUCER_REGISTERS = warps::producer_registers,
                        CONSUMER_REGISTERS = warps::consumer_registers;

@@ -13,10 +13,9 @@ struct GemmLaunch {
   static constexpr bool is_small = Template::is_small;
   // Promotion leaves so little slack that the loop's own bookkeeping shows unless it is unrolled. A loop that
   // decodes is long already.
-  static constexpr int unroll =
-      traits.accumulation == Accumulation::direct || traits.w.decoded || !Template::may_unroll
-          ? 1
-          : 4 * slab_bytes / (traits.tile_k * size_of(traits.x.type));
+  static constexpr int unroll = traits.accumulation == Accumulation::direct || traits.w.decoded
+                                    ? 1
+                                    : 4 * slab_bytes / (traits.tile_k * size_of(traits.x.type));
   using Driver = std::conditional_t<is_small, KittensDriver<Template>, OverlapDriver<Template, unroll>>;
 
   // An SM has 228 KB, of which each block pays 1 KB to the system. Static semaphores may take another.

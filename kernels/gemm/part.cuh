@@ -146,8 +146,6 @@ struct MainloopBase : PipelinePart<Tile> {
   static constexpr bool frees_late = false;
   // Whether a task's first step ignores the sums, so that they need no zeroing.
   static constexpr bool overwrites_sums = false;
-  // Whether there are registers to unroll the loop over stages.
-  static constexpr bool may_unroll = true;
 
   // In place of `step`, for a warpgroup whose rows all lie outside the output.
   PYTK_DEVICE static void skip(auto&) {}

@@ -31,6 +31,8 @@ StripGlobals strip_globals(const GemmLayout& layout, int n, int k, const Turns& 
 
 namespace {
 
+constexpr int most_rows = 16;
+
 Turns turns_of(const Workload& work) {
   return {*work.w.format, work.x.type, work.k, std::min(work.m, strip_vectors)};
 }
@@ -51,14 +53,14 @@ class StripsFamily final : public Family {
  public:
   StripsFamily() : Family(strips_family) {}
 
-  bool quantizes_x() const override { return true; }
+  bool quantizes_x(int64_t rows) const override { return rows <= most_rows; }
 
   void add_candidates(const Workload& work, const Machine& machine, const Kernel& kernel,
                       std::vector<Config>& to) const override {
     constexpr int load_bytes = 16;
     // It splits K, and cannot be held to some of the SMs.
     if (!work.may_split_k || work.max_sms || work.has_cluster()) return;
-    if (work.batches > 1 || work.m > most_few_rows || work.k % load_bytes) return;
+    if (work.batches > 1 || work.m > most_rows || work.k % load_bytes) return;
     const Turns turns = turns_of(work);
     if (turns.shared_bytes > most_vector_bytes) return;
     const int blocks = work.n / strip_rows * ceil_div(work.m, strip_vectors);

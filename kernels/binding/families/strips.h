@@ -6,9 +6,6 @@
 
 namespace pytk {
 
-// The most rows of x that the family takes.
-inline constexpr int most_few_rows = 16;
-
 // How such a kernel divides K, and holds its vectors.
 struct Turns {
   int count;

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <utility>
 
-#include "binding/families/strips.h"
 #include "binding/planner/planner.h"
 #include "binding/runtime/builtin.h"
 
@@ -59,12 +58,12 @@ class LinearRun {
 
   bool gemm_should_quantize(Workload work) const {
     const Tensor& floats = linear.product.call.x.data;
-    if (m > most_few_rows || size_of(floats.type) != 2 || !as_matrix(floats).aligned) return false;
+    if (!Family::any_quantizes_x(m) || size_of(floats.type) != 2 || !as_matrix(floats).aligned) return false;
     // pytk.tune keeps its winner under the workload of a quantised x.
     const Config* config = find_choice(work, launcher.machine, builtin_kernels());
     if (!config || config->is_tuned) return false;
     work.x_is_float = true;
-    return find_choice(work, launcher.machine, builtin_kernels())->family->quantizes_x();
+    return find_choice(work, launcher.machine, builtin_kernels())->family->quantizes_x(m);
   }
 
   // They are spread afresh in each call, so that a graph follows weights that are loaded after its capture.

@@ -1,5 +1,7 @@
 #include "binding/planner/family.h"
 
+#include <algorithm>
+
 #include "binding/errors.h"
 
 namespace pytk {
@@ -24,6 +26,10 @@ const Family& Family::of(const GemmTraits& traits) {
     if (family->name_ == traits.family) return *family;
   }
   fail<RuntimeError>("pytk has no kernel family named ", traits.family.text);
+}
+
+bool Family::any_quantizes_x(int64_t rows) {
+  return std::ranges::any_of(families(), [&](const Family* family) { return family->quantizes_x(rows); });
 }
 
 }  // namespace pytk

@@ -46,8 +46,9 @@ class Family {
   virtual void add_candidates(const Workload& work, const Machine& machine, const Kernel& kernel,
                               std::vector<Config>& to) const = 0;
 
-  // Whether its kernels can take the layout's `float_x`.
-  virtual bool quantizes_x() const { return false; }
+  // Whether its kernels can take the layout's `float_x`, with so many rows.
+  virtual bool quantizes_x(int64_t /*rows*/) const { return false; }
+  static bool any_quantizes_x(int64_t rows);
 
   // The layout must need no copies.
   virtual void launch(const Device& device, CUstream stream, const GemmLayout& layout,
