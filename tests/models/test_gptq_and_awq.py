@@ -288,6 +288,7 @@ def test_layers_offloaded_to_disk(case, tmp_path):
         ("awq", {"version": "gemv"}, "packing 'gemv'"),
         ("awq", {"quant_method": "gptq"}, r"qweight is torch.int32 \[96, 8\]"),
         ("awq", {"pytk": {"version": 2}}, "upgrade pytk"),
+        ("awq", {"pytk": {"version": "1"}}, "must be an integer; got '1'"),
     ],
 )
 def test_a_wrong_configuration_is_named(case, changes, message, tmp_path):

@@ -75,9 +75,12 @@ class Description:
 
 def _record(config: Config) -> tuple[dict[str, Format], dict[str, float]]:
     record = section(config.get("pytk"), "the pytk record")
-    if record and record.get("version") != RECORD_VERSION:
+    version = record.get("version")
+    if record and not isinstance(version, int):
+        raise ValueError(f"the version in the checkpoint's pytk record must be an integer; got {version!r}")
+    if record and version != RECORD_VERSION:
         raise ValueError(
-            f"the checkpoint's pytk record has version {record.get('version')!r}, and this pytk reads "
+            f"the checkpoint's pytk record has version {version}, and this pytk reads "
             f"version {RECORD_VERSION}; upgrade pytk"
         )
     float_layers, global_scales = (section(record.get(key), key) for key in ("float_layers", "global_scales"))
