@@ -115,22 +115,28 @@ def _run(
 torch.library.custom_op("pytk::quantize_both_ways", _run, mutates_args=()).register_fake(_empty_results)
 
 
+def largest_behind(operand: Quantized) -> torch.Tensor:
+    """For tensor scales: a largest magnitude that gives each matrix its scale again, to the bit."""
+    return operand.scale * torch.finfo(operand.data.dtype).max
+
+
 def quantize_both_ways(
     t: torch.Tensor, dtype: torch.dtype, granularity: str, by_rows: bool, by_columns: bool,
-    ends: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None, largest: torch.Tensor | None = None,
 ) -> tuple[Any, Any]:  # fmt: skip
     """`t` and `t.mT` as `Quantized`, or None for one that is not wanted. A stack's matrices share no scale.
 
     With `ends`, which must not fall, `t` is groups of rows that share no scale either. They lie along the K
     of `t.mT` as kernels/abi/k_groups.h shows, where tensor and row scales have a leading dimension for them.
+
+    `largest`, from `largest_behind`, spares tensor scales one of their two reads of `t`.
     """
     if not (by_rows or by_columns):
         return None, None
     if ends is None and t.stride(-1) != 1 and t.stride(-2) == 1:
-        return quantize_both_ways(t.mT, dtype, granularity, by_columns, by_rows)[::-1]
+        return quantize_both_ways(t.mT, dtype, granularity, by_columns, by_rows, None, largest)[::-1]
     if granularity == "row" and not by_columns:
         return Quantized(*quantize(t, dtype, granularity)), None  # it holds a whole row, and so reads once
-    largest = None
     if is_compiling() and granularity == "tensor" and ends is None and t.numel():
         # The compiler can find it in the kernel that makes t, and keeps a weight's for the backward pass.
         largest = t.abs().amax((-2, -1), keepdim=True).float()

@@ -6,7 +6,7 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
-from pytk._ops.both_ways import Quantized, quantize_both_ways
+from pytk._ops.both_ways import Quantized, largest_behind, quantize_both_ways
 from pytk._ops.checks import WIDE_TYPES, check_device, check_tensor, needs_gradient
 from pytk._ops.gemm import fp8_gemm, grouped_gemm
 from pytk._ops.k_groups import slab_count
@@ -61,19 +61,22 @@ class _Product(torch.autograd.Function):
         w_rows, _ = quantize_both_ways(w, E4M3, of_weights, True, False)
         ctx.recipe, ctx.x_type, ctx.w_type = recipe, x.dtype, w.dtype
         of_x = x_columns if saves_columns else (x if trains_w else None, None)
-        ctx.save_for_backward(w, ends, *of_x)
+        # A tensor scale serves both orientations of w. The compiler finds that out for itself, and an eager
+        # layer that saves x as it is would then hold more than in bf16.
+        keeps_largest = recipe == "tensor" and saves_columns and not is_compiling()
+        ctx.save_for_backward(w, ends, *of_x, largest_behind(w_rows) if keeps_largest else None)
         return _multiply(x_rows, w_rows, ends, recipe, bias=bias, out_dtype=x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        w, ends, x, x_scale = ctx.saved_tensors
+        w, ends, x, x_scale, w_largest = ctx.saved_tensors
         of_tokens, of_weights, gradient_type = RECIPES[ctx.recipe]
         for_x, for_w, for_bias = ctx.needs_input_grad[:3]
         rows, columns = quantize_both_ways(gradient, gradient_type, of_tokens, for_x, for_w, ends)
         of_x = of_w = None
         if for_x:
-            w_columns = quantize_both_ways(w, E4M3, of_weights, False, True)[1]
+            w_columns = quantize_both_ways(w, E4M3, of_weights, False, True, None, w_largest)[1]
             of_x = _multiply(rows, w_columns, ends, ctx.recipe, out_dtype=ctx.x_type)
             del rows, w_columns
         if for_w:

@@ -9,7 +9,7 @@ import torch
 from inputs import E4M3, E5M2
 from train_oracle import WIDE_TYPES, uneven
 
-from pytk._ops.both_ways import quantize_both_ways
+from pytk._ops.both_ways import Quantized, largest_behind, quantize_both_ways
 
 every_granularity = pytest.mark.parametrize("granularity", ["tensor", "row", "group", "block"])
 
@@ -64,6 +64,33 @@ def test_groups_start_slabs_of_their_own_and_share_no_scale(granularity, ends, d
         assert bool((scale[:, first] if granularity == "group" else scale[group]).isfinite().all())
         rest[:, k] = 0
     assert not rest.any()
+
+
+def test_every_tensor_scale_comes_back_from_the_largest_behind_it():
+    """Each of fp32's fractions, in the top binade, and the magnitudes that give the smallest scale."""
+    fractions = torch.arange(2**23, dtype=torch.int32)
+    largest = torch.cat([fractions + (254 << 23), fractions[::999] + (9 << 23), fractions[:9]]).view(
+        torch.float32
+    )
+
+    def scale_of(largest):
+        return (largest.double() / 448).float().clamp(min=2**-126)
+
+    again = largest_behind(Quantized(torch.empty(0, dtype=E4M3), scale_of(largest)))
+    assert torch.equal(scale_of(again), scale_of(largest))
+
+
+@pytest.mark.parametrize("wide", WIDE_TYPES)
+@pytest.mark.parametrize("special", [0, 1e-44, 6e4, float("inf"), float("nan")])
+def test_columns_from_the_scale_that_the_rows_found(special, wide, device):
+    t = uneven(3, 130, 264, device=device, dtype=wide)
+    t[1] = 0
+    t[1, 5, 7] = -special
+    for view in t, t.mT, t[2]:
+        largest = largest_behind(quantize_both_ways(view, E4M3, "tensor", True, False)[0])
+        data, scale = quantize_both_ways(view, E4M3, "tensor", False, True, None, largest)[1]
+        for index in np.ndindex(view.shape[:-2]):
+            assert_quantized(data[index], scale[index], view[index].T, "tensor")
 
 
 def test_the_ops_agree_with_their_fakes(device):
