@@ -32,12 +32,21 @@ struct Choices {
 
 inline constexpr int sort_threads = 1024;
 
+// Up to this many of one expert's rows, which share a read of its weights on the skinny path. With 32,
+// an SM has registers for fewer warps, and experts with a few rows take 5% longer.
+inline constexpr int bundle_rows = 24;
+struct alignas(16) Bundle {
+  int expert, first_row, rows, unused;
+};
+
 struct SortGlobals {
   Choices choices;
   int padding;            // each expert gets a multiple of this many rows, a power of two
   int32_t* ends;          // of each expert's rows
   int32_t* row_of_pair;   // -1 for a pair that has no expert here
   int32_t* token_of_row;  // or null; rows past the last end are left alone
+  Bundle* bundles;        // or null; those after the last have no rows
+  int most_bundles;
   // The previous kernel is the layer's own quantiser, which the sort need not wait for until its end.
   bool follows_quantizer;
 };
@@ -82,6 +91,18 @@ struct FewTokensGlobals : StripGlobals {
   ActivationChoice activation;
   float decoding_factor;
   int strips;  // in a block
+};
+
+// A block's warps form teams, each for a few pieces of w. Each warp has a ring of stages.
+inline constexpr int bundle_warps = 4, team_pieces = 4, bundle_ring_bytes = 14 * 1024;
+
+// `out` has a row for each of the sort's, and x's type.
+struct SkinnyExpertsGlobals : SkinnyOperands {
+  const Bundle* bundles;
+  const int32_t* token_of_row;  // null in the second product, whose x is sorted
+  ActivationChoice activation;
+  Divisor team_warps;
+  int teams;  // in a block
 };
 
 inline constexpr int top_k_warps = 4;

@@ -19,12 +19,16 @@ inline constexpr int skinny_pieces[] = {1, 2, 3, 4, 6};
 // A block may ask for more shared memory than it uses, up to all that there is.
 inline constexpr int skinny_most_bytes = 227 * 1024;
 
-struct SkinnyGlobals {
+struct SkinnyOperands {
   ByteMatrices x, codes, scales;
   Factors global_scale, bias;
   Output out;
   float decoding_factor;  // of both operands
-  int m, n, k, slabs;
+  int n, k, slabs;
+};
+
+struct SkinnyGlobals : SkinnyOperands {
+  int m;
   Divisor blocks_per_batch;
 };
 

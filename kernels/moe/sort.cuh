@@ -37,8 +37,21 @@ PYTK_DEVICE int2 scan_block(int value) {
   return {in_warp + __reduce_add_sync(~0u, lane < warp ? sum : 0), __reduce_add_sync(~0u, sum)};
 }
 
+// Every thread calls it with an expert's rows. It returns the number of bundles so far.
+PYTK_DEVICE int list_bundles(Bundle* bundles, int listed, int expert, int first_row, int count) {
+  const int own = ceil_div(count, bundle_rows);
+  const int2 sums = scan_block(own);
+  for (int i = 0; i < own; ++i) {
+    const int done = i * bundle_rows;
+    bundles[listed + sums.x - own + i] = {expert, first_row + done, min(bundle_rows, count - done)};
+  }
+  return listed + sums.y;
+}
+
 // Turns every block's counts into the row of this block's first pair, for each expert.
 PYTK_DEVICE void find_first_rows(const SortGlobals& g, const int* counts, int* first_rows) {
+  const bool lists = g.bundles && blockIdx.x == 0;
+  int listed = 0;
   for (int first = 0, rows = 0; first < g.choices.experts; first += sort_threads) {
     const int expert = first + threadIdx.x;
     const bool exists = expert < g.choices.experts;
@@ -55,10 +68,12 @@ PYTK_DEVICE void find_first_rows(const SortGlobals& g, const int* counts, int* f
     const int end = rows + sums.x;
     rows += sums.y;
     if (exists) first_rows[expert] = end - padded + before;
+    if (lists) listed = list_bundles(g.bundles, listed, expert, end - padded, count);
     if (!exists || blockIdx.x > 0) continue;
     g.ends[expert] = end;
     for (int row = end - padded + count; g.token_of_row && row < end; ++row) g.token_of_row[row] = 0;
   }
+  for (int at = listed + threadIdx.x; lists && at < g.most_bundles; at += sort_threads) g.bundles[at] = {};
 }
 
 __global__ __launch_bounds__(sort_threads) void sort_pairs(const __grid_constant__ SortGlobals g) {

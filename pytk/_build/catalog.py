@@ -304,6 +304,19 @@ def _moe_source() -> str:
     return _unit_source(headers, additions)
 
 
+def _skinny_experts_source() -> str:
+    own_weights = {("mxfp4", "bf16"): "mxfp4::WholeWeights"}
+    additions = [
+        f"add_kernel<skinny_experts<{own_weights.get((w, short), weights)}, DType::{short}>>("
+        f'"bundles_{w}_{name}", 32 * bundle_warps, bundle_warps * bundle_ring_bytes)'
+        for w, (weights, is_fp8) in _PIECE_WEIGHTS.items()
+        if not is_fp8
+        for short, name in (("fp16", "float16"), ("bf16", "bfloat16"))
+    ]
+    headers = *_PIECE_HEADERS, "formats/mxfp4/whole_weights.cuh", "moe/skinny_experts.cuh"
+    return _unit_source(headers, additions)
+
+
 def fused_experts_source(wrapper: str = "std::type_identity_t") -> str:
     source = _head("moe/fused_gemm.cuh", "unit.cuh")
     for type, template in (("e4m3", "fp8"), ("fp16", "16_bit"), ("bf16", "16_bit")):
@@ -350,5 +363,6 @@ def builtin_sources(jobs: int = 1) -> dict[str, str]:
         "few_rows": _few_rows_source(),
         "small_m": _small_m_source(),
         "moe": _moe_source(),
+        "skinny_experts": _skinny_experts_source(),
         "fused_experts": fused_experts_source(),
     }

@@ -15,7 +15,7 @@ from pytk._ops.quantize_run import on_hopper
 from pytk._ops.run import with_copies
 
 # In the order of the binding's MoePath.
-PATHS = "few tokens", "gathered", "fused", "general"
+PATHS = "few tokens", "skinny", "gathered", "fused", "general"
 
 
 class Launch(NamedTuple):

@@ -300,10 +300,14 @@ def test_a_stack_in_a_grouped_gemm(scheme, group_size, device):
             pytk.grouped_gemm(data.new_empty(70, 208), weight[1:], offsets, x_scale=scale)
 
 
-@pytest.mark.parametrize(("scheme", "group_size"), [("int4", 32), ("int4", -1), ("int4-fp8", 64)])
-def test_experts_with_zero_points_and_other_groups(scheme, group_size, device):
-    layer = Layer(3, 200, 72, scheme, device)
-    stacks = [Plain.random(scheme, 3, n, k, group_size=group_size) for n, k in ((144, 200), (200, 72))]
+@pytest.mark.parametrize(("hidden", "inner"), [(200, 72), (1104, 80)])
+@pytest.mark.parametrize(
+    ("scheme", "group_size"), [("int4", 32), ("int4", 64), ("int4", -1), ("int4-fp8", 64)]
+)
+def test_experts_with_zero_points_and_other_groups(scheme, group_size, hidden, inner, device):
+    layer = Layer(3, hidden, inner, scheme, device)
+    sizes = (2 * inner, hidden), (hidden, inner)
+    stacks = [Plain.random(scheme, 3, n, k, group_size=group_size) for n, k in sizes]
     layer.gate_up, layer.down = (plain.weight(device) for plain in stacks)
     layer.values = lambda which, expert: stacks[which].values()[expert]
     for tokens in 1, 40:

@@ -13,7 +13,9 @@ from random_moe_calls import check_every_path, check_moe
 
 import pytk
 from pytk._moe.call import checked_call
-from pytk._moe.run import _launch_of
+from pytk._moe.run import _launch_of, run_moe
+
+SKINNY = "nvfp4", "int4", "mxfp4"
 
 
 def poison_free_memory(device):
@@ -30,13 +32,14 @@ def test_every_scheme_on_every_path(scheme, tokens, dtype, device):
     poison_free_memory(device)
     paths = check_every_path(layer, *layer.inputs(tokens, 3))
     if device == "cuda":
-        assert paths == ["few tokens"] * (tokens < 300) + ["gathered", "fused"] * (
-            scheme in (None, "fp8-block")
-        ) + ["general"]
+        own = ["gathered", "fused"] * (scheme in (None, "fp8-block")) + ["skinny"] * (scheme in SKINNY)
+        assert paths == ["few tokens"] * (tokens < 300) + own + ["general"]
 
 
 @pytest.mark.parametrize("activation", [*GATED, *UNGATED])
-@pytest.mark.parametrize(("scheme", "biased"), [(None, True), ("fp8-block", False), ("int8", True)])
+@pytest.mark.parametrize(
+    ("scheme", "biased"), [(None, True), ("fp8-block", False), ("int8", True), ("int4", True)]
+)
 def test_activations_and_biases(scheme, biased, activation, device):
     layer = Layer(4, 256, 128, scheme, device, activation=activation, biased=biased)
     check_every_path(layer, *layer.inputs(20, 2))
@@ -48,6 +51,30 @@ def test_any_sizes(scheme, hidden, inner, device):
     layer = Layer(3, hidden, inner, scheme, device, biased=True, interleaved=inner % 8 == 0)
     poison_free_memory(device)
     check_every_path(layer, *layer.inputs(9, 2))
+
+
+def assert_skinny_path(layer, counts):
+    """Each expert gets its count of tokens."""
+    x, _, weights = layer.inputs(sum(counts), 1)
+    ids = torch.repeat_interleave(torch.tensor(counts))[torch.randperm(len(x)), None].cuda()
+    call = checked_call(x, layer.gate_up, layer.down, ids, weights, **layer.options)
+    poison_free_memory("cuda")
+    outs = [run_moe(call, torch.empty_like(x), "skinny") for _ in range(3)]
+    layer.assert_output(outs[0], x, ids, weights)
+    assert all(torch.equal(bits(out), bits(outs[0])) for out in outs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SKINNY)
+@pytest.mark.parametrize(("hidden", "inner"), [(16, 16), (80, 1232), (2896, 528), (7184, 48)])
+@pytest.mark.parametrize(
+    ("activation", "interleaved"), [("swiglu", False), ("geglu", True), ("relu2", False)]
+)
+def test_bundles_and_teams_of_every_size(activation, interleaved, hidden, inner, scheme):
+    layer = Layer(
+        12, hidden, inner, scheme, "cuda", activation=activation, biased=True, interleaved=interleaved
+    )
+    assert_skinny_path(layer, [0, 1, 7, 8, 9, 0, 16, 17, 23, 24, 25, 59])
 
 
 def test_a_row_of_block_scales_that_looks_like_row_scales(device):
@@ -88,9 +115,9 @@ def test_every_token_to_one_expert(scheme, device):
     check_every_path(layer, x, torch.full_like(ids, 5), weights)
 
 
-@pytest.mark.parametrize("experts", [1024, 2500])
-def test_many_experts_most_of_them_empty(experts, device):
-    layer = Layer(experts, 32, 16, None, device)
+@pytest.mark.parametrize(("experts", "scheme"), [(1024, None), (2500, None), (2500, "mxfp4")])
+def test_many_experts_most_of_them_empty(experts, scheme, device):
+    layer = Layer(experts, 32, 16, scheme, device)
     check_every_path(layer, *layer.inputs(10, 8))
 
 
@@ -149,7 +176,7 @@ def test_the_two_weights_may_differ_in_scheme(tokens, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 40, 700])
-@pytest.mark.parametrize("scheme", [None, "fp8-block", "int8"])
+@pytest.mark.parametrize("scheme", [None, "fp8-block", "int8", "int4"])
 def test_a_graph_follows_new_ids(scheme, tokens):
     layer = Layer(64, 256, 256, scheme, "cuda")
     given, graph = layer.inputs(tokens, 4), torch.cuda.CUDAGraph()
@@ -257,6 +284,12 @@ def test_explain_gives_the_launches_and_memory_that_is_linear_in_tokens(scheme):
     assert len(one.launches) == 2 and "few tokens" in str(one) and "sort_pairs" in some.launches
     assert 9 < many.workspace / some.workspace <= 10
     assert many.workspace <= (40960 * 8 + 128 * 15) * (2 * 2048 + 6 * 768 + 128)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_only_4_bit_experts_with_a_few_rows_take_the_skinny_path(scheme):
+    paths = [pytk.explain(pytk.moe, *meta_call(scheme, tokens)).path for tokens in (2, 16, 256, 512)]
+    assert ["skinny" in path for path in paths] == [False, scheme in SKINNY, scheme in SKINNY, False]
 
 
 @pytest.mark.parametrize("scheme", [None, "fp8", "fp8-block", "nvfp4"])

@@ -24,26 +24,31 @@ EXPERT_FAULTS = [
     "drop_a_strips_share",
     "choose_an_expert_again",
 ]
-# The source file that each is built into, and the test that must catch it with its arguments.
+# The source files that each is built into, and the test that must catch it with its arguments.
 OTHER_FAULTS = {
     "take_the_next_groups_slab": (
-        None,
+        (),
         "gpu/test_weight_gradients.py",
         "test_ragged_gradients(GRADIENTS[2], [1, 900])",
     ),
     "take_a_neighbours_group_scale": (
-        None,
+        (),
         "gpu/test_weight_gradients.py",
         "test_ragged_gradients(GRADIENTS[2], None)",
     ),
     "leave_out_a_warp": (
-        "rowwise",
+        ("rowwise",),
         "gpu/test_row_passes.py",
         "test_a_norm_of_many_rows(torch.bfloat16, 'row')",
     ),
-    "drop_a_warps_share": ("few_rows", "gpu/test_few_rows.py", "test_plain_weights(PAIRINGS[0])"),
+    "drop_a_team_members_sums": (
+        ("moe", "skinny_experts"),
+        "calls/test_moe.py",
+        "assert_skinny_path(Layer(2, 1024, 64, 'int4', 'cuda'), [3, 20])",
+    ),
+    "drop_a_warps_share": (("few_rows",), "gpu/test_few_rows.py", "test_plain_weights(PAIRINGS[0])"),
     "miss_a_lines_first_values": (
-        "both_ways",
+        ("both_ways",),
         "train/test_both_ways.py",
         "test_each_orientation_is_quantizes('group', torch.bfloat16, 'cuda')",
     ),
@@ -97,11 +102,11 @@ def test_a_fault_in_decoding_is_caught(fault, tmp_path):
 @pytest.mark.parametrize("is_planted", [False, True])
 @pytest.mark.parametrize("fault", OTHER_FAULTS)
 def test_a_fault_in_training_or_in_a_layer_is_caught(fault, is_planted, tmp_path):
-    source, file, call = OTHER_FAULTS[fault]
-    kernels = [] if source else [GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED, fused="gradient")]
+    sources, file, call = OTHER_FAULTS[fault]
+    kernels = [] if sources else [GemmKernel("e4m3", "e4m3", "group_scaled", GROUP_SCALED, fused="gradient")]
     result = run_python(
         f"""
-        {code_that_loads(tmp_path, kernels, fault if is_planted else None, others=[source] if source else [])}
+        {code_that_loads(tmp_path, kernels, fault if is_planted else None, others=sources)}
         import runpy
         eval({call!r}, runpy.run_path({str(ROOT / "tests" / file)!r}))
         """

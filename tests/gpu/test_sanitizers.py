@@ -231,6 +231,11 @@ def test_experts_with_wild_ids_and_the_router(tool, half):
                 call = checked_call(x, layer.gate_up, layer.down, ids, weights, **layer.options)
                 for path in sorted({{*paths_of(call)}} - {{"gathered"}}):
                     run_moe(call, torch.empty_like(x), path)
+        # A K that four warps share, and a last team that has only some of its pieces.
+        layer = Layer(2, 2064, 48, ("int4", "mxfp4")[{half}], "cuda", biased=True)
+        x, ids, weights = layer.inputs(27, 2)
+        call = checked_call(x, layer.gate_up, layer.down, ids, weights, **layer.options)
+        run_moe(call, torch.empty_like(x), "skinny")
         # Enough pairs for a cluster to sort them.
         layer = Layer(70, 16, 16, None, "cuda")
         layer(*layer.inputs(40 if TOOL == "racecheck" else 1500, 6))

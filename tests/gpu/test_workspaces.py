@@ -45,7 +45,13 @@ def experts(rows):
     return with_workspace(pytk.moe, x, made.gate_up, made.down, ids, weights)
 
 
-JOBS = [stream_k, layer, packed_x, experts]
+def skinny_experts(rows):
+    made = Layer(128, 256, 128, "int4", "cuda")
+    x, ids, weights = made.inputs(rows, 2)
+    return with_workspace(pytk.moe, x, made.gate_up, made.down, ids, weights)
+
+
+JOBS = [stream_k, layer, packed_x, experts, skinny_experts]
 every_job = pytest.mark.parametrize("make", JOBS)
 
 

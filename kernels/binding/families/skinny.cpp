@@ -1,10 +1,25 @@
 // The family of small_m/skinny.cuh: prepacked 4-bit weights times a few rows.
+#include "binding/families/skinny.h"
+
 #include <algorithm>
 
-#include "abi/small_m.h"
 #include "binding/families/streaming.h"
 
 namespace pytk {
+
+SkinnyOperands skinny_operands(const GemmLayout& layout, int n, int k) {
+  return {.x = layout.x.data.in_bytes(),
+          .codes = layout.w.data.in_bytes(),
+          .scales = layout.w.coded_scales.in_bytes(),
+          .global_scale = layout.w.scale,
+          .bias = layout.bias,
+          .out = layout.out,
+          .decoding_factor = layout.x.scale.value,
+          .n = n,
+          .k = k,
+          .slabs = ceil_div(k, slab_codes)};
+}
+
 namespace {
 
 class SkinnyFamily final : public Family {
@@ -20,9 +35,9 @@ class SkinnyFamily final : public Family {
     const auto blocks_of = [&](int pieces) {
       return int64_t{work.batches} * ceil_div(work.n, pieces * piece_rows);
     };
-    // With fewer rows of w, only a cluster that splits K can occupy the card. With more, wgmma's tiles fill
-    // it, and this kernel measured up to 20% slower.
-    if (blocks_of(1) < machine.sms / 3 || blocks_of(4) > 2 * machine.sms) return;
+    // With fewer rows of w, only a cluster that splits K can occupy the card, which a long K soon repays.
+    // With more, wgmma's tiles fill it, and this kernel measured up to 20% slower.
+    if (blocks_of(1) < machine.sms / (work.k > 8192 ? 2 : 3) || blocks_of(4) > 2 * machine.sms) return;
     // One block for each SM if there is a kernel for that, and otherwise two smaller ones.
     const auto fit =
         std::ranges::find_if(skinny_pieces, [&](int pieces) { return blocks_of(pieces) <= machine.sms; });
@@ -45,18 +60,8 @@ class SkinnyFamily final : public Family {
   void launch(const Device& device, CUstream stream, const GemmLayout& layout,
               const Config& config) const override {
     const Workload& work = config.work;
-    const SkinnyGlobals globals{.x = layout.x.data.in_bytes(),
-                                .codes = layout.w.data.in_bytes(),
-                                .scales = layout.w.coded_scales.in_bytes(),
-                                .global_scale = layout.w.scale,
-                                .bias = layout.bias,
-                                .out = layout.out,
-                                .decoding_factor = layout.x.scale.value,
-                                .m = work.m,
-                                .n = work.n,
-                                .k = work.k,
-                                .slabs = ceil_div(work.k, slab_codes),
-                                .blocks_per_batch = Divisor::of(config.blocks() / work.batches)};
+    const SkinnyGlobals globals{skinny_operands(layout, work.n, work.k), work.m,
+                                Divisor::of(config.blocks() / work.batches)};
     config.launch(device, stream, &globals);
   }
 };

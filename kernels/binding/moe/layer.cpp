@@ -54,7 +54,8 @@ ProductLayout::ProductLayout(const MoeCall& moe, const Product& product, const T
 
 MoePath choose_path(const MoeCall& moe, const Machine& machine) {
   const auto serves = [&](MoePath path) {
-    return path == MoePath::few_tokens ? few_tokens_serves(moe) : sorted_serves(moe, path);
+    if (path == MoePath::few_tokens) return few_tokens_serves(moe);
+    return path == MoePath::skinny ? skinny_serves(moe) : sorted_serves(moe, path);
   };
   if (moe.path && !serves(*moe.path)) fail<ValueError>("that path does not serve this call");
   if (moe.path) return *moe.path;
@@ -64,11 +65,16 @@ MoePath choose_path(const MoeCall& moe, const Machine& machine) {
     return OperandKind{w.format, 0, w.data.type}.bytes_per_value() * product.n * product.k;
   };
   // With no sort, an expert is read again for each of its tokens. That must cost less than the launches
-  // saved.
-  constexpr double saved_us = 10;
-  const double rereading_us =
-      (pairs - used) * (bytes_of(moe.first) + bytes_of(moe.second)) / machine.bytes_per_us;
-  if (rereading_us < saved_us && serves(MoePath::few_tokens)) return MoePath::few_tokens;
+  // saved. The skinny path also reads faster, which repays its launches from about 100 MB.
+  constexpr double saved_us = 10, most_unsorted_bytes = 100e6;
+  const double expert_bytes = bytes_of(moe.first) + bytes_of(moe.second);
+  const bool may_skip_sort =
+      (pairs - used) * expert_bytes / machine.bytes_per_us < saved_us && serves(MoePath::few_tokens);
+  // With more rows than this, many experts need a second bundle, and wgmma is faster.
+  const bool suits_skinny = pairs < 0.75 * bundle_rows * used && serves(MoePath::skinny);
+  if (may_skip_sort && !(suits_skinny && pairs * expert_bytes > most_unsorted_bytes))
+    return MoePath::few_tokens;
+  if (suits_skinny) return MoePath::skinny;
   // The fused epilogue has only the widest tile. Narrow ones fill the card sooner, and read weights 3%
   // faster.
   const int tile_cols = ceil_div(moe.first.n, 2 * scale_group);
@@ -83,6 +89,7 @@ MoePath choose_path(const MoeCall& moe, const Machine& machine) {
 
 void run_moe(const MoeCall& moe, MoePath path, Launcher& launcher) {
   if (path == MoePath::few_tokens) return run_few_tokens(moe, launcher);
+  if (path == MoePath::skinny) return run_skinny(moe, launcher);
   run_sorted(moe, path, launcher);
 }
 

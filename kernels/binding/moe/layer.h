@@ -9,6 +9,7 @@ namespace pytk {
 
 enum class MoePath {
   few_tokens,  // two launches, and no sort
+  skinny,      // 4-bit weights times bundles of a few rows, with no wgmma
   gathered,    // the first GEMM gathers its rows, and its epilogue activates and quantises
   fused,       // the same epilogue, on rows that have been copied into order
   general,     // a kernel of its own activates and quantises, so that any GEMM will do
@@ -43,6 +44,9 @@ struct ProductLayout {
 
 bool few_tokens_serves(const MoeCall& moe);
 void run_few_tokens(const MoeCall& moe, Launcher& launcher);
+
+bool skinny_serves(const MoeCall& moe);
+void run_skinny(const MoeCall& moe, Launcher& launcher);
 
 bool sorted_serves(const MoeCall& moe, MoePath path);
 void run_sorted(const MoeCall& moe, MoePath path, Launcher& launcher);

@@ -3,7 +3,7 @@
 
 #include "binding/errors.h"
 #include "binding/families/wgmma_params.h"
-#include "binding/moe/layer.h"
+#include "binding/moe/sorting.h"
 #include "binding/runtime/builtin.h"
 
 namespace pytk {
@@ -25,22 +25,23 @@ class SortedLayer {
     } else {
       auto [layout, work] = fused_layout(x);
       layout.out = output_of(hidden.values);
-      layout.fused = {ints(token_of_row), moe.activation.kind, reinterpret_cast<float*>(hidden.scales.data),
+      layout.fused = {sorting.tables.token_of_row, moe.activation.kind,
+                      reinterpret_cast<float*>(hidden.scales.data),
                       hidden.scales ? hidden.scales.strides[1] : 0};
       launcher.gemm(layout, work);
     }
     launcher.reuse(first_half);
-    combine(multiply(moe.second, hidden));
+    sorting.combine(multiply(moe.second, hidden));
   }
 
   // It sorts, and gives the first GEMM's x.
   Rows first_rows() {
     if (path != MoePath::gathered) {
-      sort(false);
+      sorting.sort();
       const Rows x = rows_for(moe.first);
       prepare(moe.first,
               {.from = as_matrix(moe.x),
-               .row_of_pair = ints(row_of_pair),
+               .row_of_pair = sorting.tables.row_of_pair,
                .top_k = moe.top_k(),
                .early = early_weights()},
               moe.tokens(), x);
@@ -52,7 +53,7 @@ class SortedLayer {
            launcher.matrix(moe.tokens(), ceil_div(moe.first.k, scale_group), DType::fp32)};
       launcher.quantize(moe.x, x, Quantizing::group);
     }
-    sort(bool(x.scales));
+    sorting.sort(bool(x.scales));
     return x;
   }
 
@@ -71,16 +72,9 @@ class SortedLayer {
     return launcher.rows(sorted_rows, product.padded_k(), product.x_type(moe.x.type), product.quantizing);
   }
 
-  void sort(bool follows_quantizer) {
-    const SortGlobals globals{moe.choices(),      padding,          ints(ends), ints(row_of_pair),
-                              ints(token_of_row), follows_quantizer};
-    const int blocks = std::min(max_cluster_size, ceil_div(moe.pairs(), sort_threads));
-    launcher.kernel("sort_pairs", {blocks, blocks, true, 0, int(2 * moe.experts() * sizeof(int))}, &globals);
-  }
-
   // `globals` says where the rows come from.
   void prepare(const Product& product, RowsGlobals globals, int rows, const Rows& to) {
-    globals.ends = ints(ends), globals.experts = moe.experts();
+    globals.ends = sorting.tables.ends, globals.experts = moe.experts();
     globals.cols = product.k, globals.quantizing = product.quantizing;
     globals.to = as_matrix(to.values), globals.scales = as_matrix(to.scales);
     // Only a scale for the whole row needs one block to see all of it.
@@ -110,27 +104,15 @@ class SortedLayer {
     return result;
   }
 
-  void combine(const Tensor& rows) {
-    const CombineGlobals globals{moe.choices(), ints(row_of_pair), as_matrix(rows), as_matrix(moe.out),
-                                 moe.second.n};
-    launcher.kernel(text("combine_rows_", torch_name(moe.x.type)),
-                    {moe.tokens(), 1, true, 0, 0, ceil_div(moe.second.n, combine_threads * packet_cols)},
-                    &globals);
-  }
-
-  static int32_t* ints(const Tensor& table) { return reinterpret_cast<int32_t*>(table.data); }
-
   const MoeCall& moe;
   const MoePath path;
   Launcher& launcher;
   // A GEMM's warp stores 16 rows, and takes 1.6 us longer where a group ends among them. Padding rows hold
   // anything, and their results are never read.
-  const int padding = moe.expected_pairs() >= 48 * moe.expected_experts() ? 16 : 1;
-  const int sorted_rows = moe.pairs() + std::min(moe.pairs(), moe.experts()) * (padding - 1);
-  const Tensor ends = launcher.matrix(1, moe.experts(), DType::int32),
-               row_of_pair = launcher.matrix(1, moe.pairs(), DType::int32),
-               token_of_row =
-                   path == MoePath::gathered ? launcher.matrix(1, sorted_rows, DType::int32) : Tensor{};
+  const Sorting sorting{moe, launcher, moe.expected_pairs() >= 48 * moe.expected_experts() ? 16 : 1,
+                        path == MoePath::gathered};
+  const int sorted_rows = sorting.rows;
+  const Tensor ends = view_of(sorting.tables.ends, DType::int32, {moe.experts()}, {1});
 };
 
 GatheredXParams gathered_x_params(const Launch& launch) {
