@@ -8,6 +8,7 @@ held_out.jsonl. Build again after --write.
 
 import argparse
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -30,17 +31,21 @@ class Timings:
         self.shapes: list[tuple[list[_C._Config], float]] = []  # the configs, and the card's memory rate
         times: list[float] = []
         lines = list(read_timings(path))
-        swept = {(t.card, t.kind, name.split()[0]) for t in lines for name in t.microseconds}
+        swept = {(t.card, t.day, t.kind, name.split()[0]) for t in lines for name in t.microseconds}
         for timed in lines:
             found = {short_name(config): config for config in timed.configs() if config.family == "wgmma"}
             names = [name for name in found if name in timed.microseconds]
             if not names:
                 raise SystemExit(f"{timed.shape} has no timing of a kernel that is built now; sweep again")
             # Nothing is known of a kernel that came after the sweep.
-            others = [name for name in found if (timed.card, timed.kind, name.split()[0]) in swept]
+            others = [name for name in found if (timed.card, timed.day, timed.kind, name.split()[0]) in swept]
             names += [name for name in others if name not in names][:MOST_UNTIMED]
             times += [timed.microseconds.get(name, np.inf) for name in names]
             self.shapes.append(([found[name] for name in names], timed.bytes_per_us))
+        # The card with fewer shapes should not be outvoted, and nor should grouped GEMMs.
+        classes = [(timed.card, timed.shape.count(",")) for timed in lines]
+        sizes = Counter(classes)
+        self.importance = np.sqrt([max(sizes.values()) / sizes[each] for each in classes])
         counts = [len(configs) for configs, _ in self.shapes]
         self.starts, self.shape_of = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(counts)), counts)
         is_timed, best = np.isfinite(times), self.least(np.log(times))
@@ -79,7 +84,8 @@ def fit(timings: Timings, start: np.ndarray) -> np.ndarray:
         # An error that all of a shape's candidates share changes no choice.
         error -= 0.8 * timings.mean(error, timings.weights)[timings.shape_of]
         choices = choice_weight * np.sqrt(2e-3 + timings.of_choice(penalty, predicted, 0.008))
-        return np.concatenate([0.5 * error * np.sqrt(timings.weights), choices, 0.05 * change])
+        error *= 0.5 * np.sqrt(timings.weights * timings.importance[timings.shape_of])
+        return np.concatenate([error, choices * np.sqrt(timings.importance), 0.05 * change])
 
     change = np.zeros(len(start))
     for choice_weight in (0, 1.5):

@@ -8,6 +8,7 @@ For each shape it prints the planner's choice, the fastest candidate and the rat
 
 import argparse
 import random
+from datetime import date
 from pathlib import Path
 
 import torch
@@ -41,7 +42,7 @@ def time_shape(kind: str, shape: str, most: int) -> Timed:
     configs = likeliest(_C._CheckedGemm(call).configs(), most)
     times = time_configs(input_sets(call), configs)
     microseconds = {short_name(config): float(f"{t:.4g}") for config, t in zip(configs, times, strict=True)}
-    return Timed(torch.cuda.get_device_name(), kind, shape, microseconds)
+    return Timed(torch.cuda.get_device_name(), kind, shape, microseconds, str(date.today()))
 
 
 def main() -> None:

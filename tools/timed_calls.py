@@ -77,6 +77,7 @@ class Timed:
     kind: str
     shape: str
     microseconds: dict[str, float]  # by each config's short name
+    day: str = ""  # tells sweeps apart, since the catalog changes between them
 
     @property
     def bytes_per_us(self) -> float:

@@ -35,6 +35,7 @@ T128x96 = Shape(128, 96, stages=7, slots=1)
 T128x80 = Shape(128, 80, stages=7)
 T192x176 = Shape(192, 176, stages=4, slots=1)
 T192x128 = Shape(192, 128, stages=5, slots=1)
+T192x96 = Shape(192, 96, stages=5, slots=1)
 
 T128x64 = Shape(128, 64, stages=8, slots=1)
 T64x128 = Shape(64, 128, stages=4, slabs=2)
@@ -44,6 +45,7 @@ T64x64_TWICE = Shape(64, 64, stages=3, slabs=2, slots=1, blocks_per_sm=2)
 T64x32_TWICE = Shape(64, 32, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 
 _swapped = partial(Shape, swapped=True)
+S240x128 = _swapped(240, 128, stages=4)
 S224x128 = _swapped(224, 128, stages=4)
 S32x64_TWICE = _swapped(32, 64, stages=4, slabs=2, slots=1, blocks_per_sm=2)
 S16x64 = _swapped(16, 64, stages=5, slabs=4, slots=1)
@@ -60,6 +62,7 @@ _ANY_M = [
     _swapped(104, 128, stages=6),
     _swapped(104, 192, stages=5, slots=1),
     _swapped(104, 64, stages=5, slabs=2, slots=1),
+    _swapped(80, 128, stages=4, slabs=2, slots=1),
     _swapped(80, 64, stages=5, slabs=2),
 ]
 
@@ -68,29 +71,29 @@ _COMMON = [T128x256, T128x224, T128x176, T128x128, T128x96, *_SMALL]
 _FLOATS = [*_COMMON, T128x208, T128x160, T128x80, *_ANY_M]
 # Three warpgroups have few registers to spare, for promoting, for scaling or for converting integer sums.
 _DIRECT = [*_FLOATS, T128x192, T64x128, _swapped(168, 192, stages=4, slots=1)]
-_DIRECT += [_swapped(80, 128, stages=4, slabs=2, slots=1)]
-BF16 = [*_DIRECT, _swapped(288, 128, stages=4, slots=1), _swapped(272, 128, stages=4, slots=1)]
+BF16 = _without(_DIRECT, {(128, n) for n in (64, 80, 176, 208)})
+BF16 += [T192x96, S240x128, _swapped(288, 128, stages=4, slots=1)]
 # Rarer calls do without these, which keeps the build short. The cost model puts their mean loss under 0.5%.
 _SPARED = {(128, n) for n in (64, 80, 96, 176, 192, 208)} | {(m, 128) for m in (80, 104, 120, 136, 152)}
-_SPARED |= {(104, 192), (80, 64)}
+_SPARED |= {(192, 96), (104, 192), (80, 64)}
 FP16 = _without(BF16, _SPARED)
 FAST = [*_without(_DIRECT, _SPARED), T192x176]
-PROMOTED = [*_FLOATS, T128x240, T192x128, T64x64, _swapped(240, 128, stages=4)]
-PROMOTED += [_swapped(64, 128, stages=4, slabs=2, slots=1)]
+PROMOTED = [*_FLOATS, T128x240, T192x128, S240x128, _swapped(64, 128, stages=4, slabs=2, slots=1)]
 INT8 = [*_COMMON, S224x128]
 # The ring of scales takes some shared memory and some registers.
 WIDEST_SCALED = replace(T128x256, scalars_only=True)
 _SCALED_WIDE = [WIDEST_SCALED, replace(T128x128, slots=1), T128x64]
 SCALED = [*_SCALED_WIDE, T128x224, T128x160, _swapped(96, 128, stages=6), T64x64_TWICE]
-SCALED += [S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
+SCALED += [T64x96, S32x64_TWICE, replace(S16x64_TWICE, stages=4)]
 SCALED_BY_COPY = [*_SCALED_WIDE, replace(T128x192, stages=4, slots=2), T128x96]
 SCALED_BY_COPY += [T128x80, replace(T192x128, stages=4, slots=2)]
-SCALED_BY_COPY += [T128x160, Shape(64, 128, stages=8)]
+SCALED_BY_COPY += [T128x224, T128x160, T192x96, Shape(192, 64, stages=6, slots=1)]
 GROUP_SCALED = replace(T128x128, slots=1)
 # The wide ones serve experts with few rows each, whose K may be too short to hide a narrow tile's start.
 BLOCK_SCALED = [
     _swapped(136, 128, stages=5),
     _swapped(64, 128, stages=4, slabs=2, slots=1),
+    _swapped(48, 128, stages=4, slabs=2, slots=1),
     _swapped(80, 192, stages=5, slots=1),
     _swapped(48, 192, stages=6, slots=1),
     _swapped(32, 192, stages=3, slabs=2, slots=1),

@@ -106,7 +106,10 @@ class WgmmaFamily final : public Family {
     const auto add = [&](Config config) {
       config.order = tile_order(config);
       config.lockstep_waves = lockstep_waves(config);
-      config.microseconds = predict_microseconds(config, machine);
+      // Stream-K's workspace costs the host an allocation, so it should not win a near tie.
+      constexpr double stream_k_margin_us = 0.3;
+      config.microseconds =
+          predict_microseconds(config, machine) + config.stream_k.exists() * stream_k_margin_us;
       to.push_back(config);
     };
     for (const ClusterShape& cluster : shapes_to_try(traits, work)) {

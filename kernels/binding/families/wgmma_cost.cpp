@@ -11,8 +11,8 @@
 namespace pytk {
 namespace {
 
-// An SM's tensor cores take this many cycles for one element of a slab's product, and its link to L2 this
-// many for a row.
+// An SM's tensor cores take this many cycles for one element of a slab's product, and its link to L2 at least
+// this many for a row.
 constexpr double tensor_cycles = 1. / 32, link_cycles = 2;
 
 // Planning takes hundreds of these, so the power is one that needs no pow.
@@ -85,10 +85,13 @@ class Prediction {
             : 1;
     const double tensor = busy * rows * cols * tensor_cycles;
     const double shared = (rows / 64 * (64 * !decodes + cols) + x_rows + w_rows) * c.per_shared_row;
-    const double fetched_rows = x_rows / cluster.n + w_rows / cluster.m;
-    const double units =
-        soft_max(tensor, shared, decodes * rows * c.per_decoded_row + gathers * rows * c.per_gathered_row,
-                 fetched_rows * link_cycles);
+    const double fetched_rows =
+        (x_rows / cluster.n + w_rows / cluster.m) * (1 + c.split_reads * (1 - 1. / cluster.k));
+    const double decoding = decodes * (rows * c.per_decoded_row + tensor * c.decoding_exposes) +
+                            gathers * rows * c.per_gathered_row;
+    const double units = soft_max(tensor, shared, decoding, fetched_rows * c.per_fetched_row);
+    const double l2 = blocks * fetched_rows * (1 + cluster.multicasts() * c.multicast_reads) * slab_bytes /
+                      c.l2_bytes_per_cycle;
 
     // Another warpgroup's wgmma covers this one's.
     const double multiplying = rows > 64 ? 0 : std::max(2 * cols, cols + 64);
@@ -98,16 +101,16 @@ class Prediction {
                                             : c.per_read_scale_col;
     const double between = c.per_stage / stage_slabs + decodes * c.decoding_latency + cols * per_col;
     const double chain = traits.frees_late ? std::max(multiplying, between) : multiplying + between;
-    return soft_max(per_sm * units, chain, c.load_latency / (traits.stages * stage_slabs),
-                    blocks * fetched_rows * slab_bytes / c.l2_bytes_per_cycle) +
-           c.throttling * tensor * blocks / machine.sms;
+    const double refill = c.load_latency / ((traits.stages - 1) * stage_slabs);
+    return soft_max(per_sm * units, chain, refill, l2) + c.throttling * tensor * blocks / machine.sms;
   }
 
   double memory_bytes() const {
     const auto with_rereads = [&](double bytes, double readers) {
       return bytes * (1 + (work.groups > 1 ? c.group_rereading : c.rereading) * (1 - 1 / readers));
     };
-    return c.exposed_output * work.out_bytes() + with_rereads(work.x_bytes(), patch_cols) +
+    return c.exposed_partials * config.partials_bytes + c.exposed_output * work.out_bytes() +
+           with_rereads(work.x_bytes(), patch_cols) +
            with_rereads(work.w_bytes(), patch_rows / work.w_matrices()) *
                (1 + c.short_reads / stage_slabs +
                 has_coded_rows * c.short_coded_reads / (stage_slabs * stage_slabs));
