@@ -65,16 +65,21 @@ def _fitted(shape: Shape, stages: int | None, needs: Needs) -> Shape:
     return next((variant for variant in variants if not _fault(variant, needs)), variants[-1])
 
 
+def _suits_a_gate(shape: Shape, needs: Needs) -> bool:
+    """Swapped tiles store gated outputs one by one, which only suits a few rows that no other tile fits."""
+    if not shape.swapped:
+        return True
+    # With promotion's second set of sums, the gate's epilogue spills registers in the wider tiles.
+    return shape.tile_m <= 96 and not (needs.promoted and shape.tile_n > 64)
+
+
 def for_planner(needs: Needs, stages: int | None) -> list[Shape]:
     """The tiles of the built-in kernels for these types, among which the planner chooses at each call."""
     # Every kernel of a plan can split K, which rules out the tallest tiles.
     built_in = dense_shapes(needs.x_type, needs.promoted, needs.w_transposed)
     shapes = [shape for shape in built_in if shape.tile_m <= ONE_TMA_BOX]
-    # Swapped tiles store gated outputs one by one, which only suits a few rows that no other tile fits.
     if needs.gated:
-        shapes = [
-            shape for shape in shapes if not shape.swapped or (shape.tile_m <= 96 and shape.tile_m != 64)
-        ]
+        shapes = [shape for shape in shapes if _suits_a_gate(shape, needs)]
     fitted = [_fitted(shape, stages, needs) for shape in shapes] if stages else shapes
     if usable := [
         shape for shape in dict.fromkeys(fitted) if not (stages or needs.gated) or not _fault(shape, needs)
