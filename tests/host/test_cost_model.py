@@ -21,10 +21,14 @@ def share_of_best(timed):
     return min(times) / timed.microseconds.get(names[0], max(times))
 
 
-def test_the_choice_is_near_the_best_on_the_last_sweep_in_the_fit():
-    shares = sorted(map(share_of_best, LAST_SWEEP))
+def assert_near_the_best(timings, worst):
+    shares = sorted(map(share_of_best, timings))
     assert statistics.geometric_mean(shares) >= 0.985
-    assert shares[len(shares) // 20] >= 0.93 and shares[0] >= 0.84
+    assert shares[len(shares) // 20] >= 0.93 and shares[0] >= worst
+
+
+def test_the_choice_is_near_the_best_on_the_last_sweep_in_the_fit():
+    assert_near_the_best(LAST_SWEEP, worst=0.84)
 
 
 @needs_held_out
@@ -36,9 +40,7 @@ def test_no_held_out_shape_is_in_the_fit():
 @needs_held_out
 @pytest.mark.parametrize("card", sorted({timed.card for timed in HELD_OUT}))
 def test_the_choice_is_near_the_best_on_shapes_outside_the_fit(card):
-    shares = sorted(share_of_best(timed) for timed in HELD_OUT if timed.card == card)
-    assert statistics.geometric_mean(shares) >= 0.985
-    assert shares[len(shares) // 20] >= 0.93 and shares[0] >= 0.87
+    assert_near_the_best([timed for timed in HELD_OUT if timed.card == card], worst=0.87)
 
 
 def test_the_timings_are_of_todays_kernels():
