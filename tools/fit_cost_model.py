@@ -48,11 +48,9 @@ class Timings:
         self.importance = np.sqrt([max(sizes.values()) / sizes[each] for each in classes])
         counts = [len(configs) for configs, _ in self.shapes]
         self.starts, self.shape_of = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(counts)), counts)
-        is_timed, best = np.isfinite(times), self.least(np.log(times))
-        self.times = np.where(is_timed, np.log(times), best + np.log(UNTIMED))
+        self.is_timed, best = np.isfinite(times), self.least(np.log(times))
+        self.times = np.where(self.is_timed, np.log(times), best + np.log(UNTIMED))
         self.loss = self.times - best
-        # Candidates near the best matter most.
-        self.weights = is_timed * np.exp(-4 * self.loss)
 
     def least(self, values: np.ndarray) -> np.ndarray:
         return np.minimum.reduceat(values, self.starts)[self.shape_of]
@@ -63,6 +61,12 @@ class Timings:
     def predict(self, constants: np.ndarray) -> np.ndarray:
         values = constants.tolist()
         return np.log(np.concatenate([_C._predict_microseconds(c, values, rate) for c, rate in self.shapes]))
+
+    def weights(self, predicted: np.ndarray) -> np.ndarray:
+        """Candidates matter most if they are near the best, or are predicted to be."""
+        weights = self.is_timed * np.exp(-15 * np.minimum(self.loss, predicted - self.least(predicted)))
+        # A shape with many near ties should not outvote the others.
+        return weights * np.sqrt(2 / np.add.reduceat(weights, self.starts))[self.shape_of]
 
     def of_choice(self, values: np.ndarray, predicted: np.ndarray, softness: float) -> np.ndarray:
         """For each shape, the value of the candidate that is predicted best, or a mean of those near it."""
@@ -78,18 +82,19 @@ def fit(timings: Timings, start: np.ndarray) -> np.ndarray:
     # One large loss is worse than several small ones.
     penalty = timings.loss + 12 * timings.loss**2
 
-    def residuals(change: np.ndarray, choice_weight: float) -> np.ndarray:
+    def residuals(change: np.ndarray, weights: np.ndarray, choice_weight: float) -> np.ndarray:
         predicted = timings.predict(start * np.exp(change))
         error = predicted - timings.times
         # An error that all of a shape's candidates share changes no choice.
-        error -= 0.8 * timings.mean(error, timings.weights)[timings.shape_of]
+        error -= 0.8 * timings.mean(error, weights)[timings.shape_of]
         choices = choice_weight * np.sqrt(2e-3 + timings.of_choice(penalty, predicted, 0.008))
-        error *= 0.5 * np.sqrt(timings.weights * timings.importance[timings.shape_of])
+        error *= 0.7 * np.sqrt(weights * timings.importance[timings.shape_of])
         return np.concatenate([error, choices * np.sqrt(timings.importance), 0.05 * change])
 
     change = np.zeros(len(start))
-    for choice_weight in (0, 1.5):
-        change = least_squares(residuals, change, args=(choice_weight,), max_nfev=25, ftol=1e-4).x
+    for choice_weight in (0, 0.3):
+        weights = timings.weights(timings.predict(start * np.exp(change)))
+        change = least_squares(residuals, change, args=(weights, choice_weight), max_nfev=25, ftol=1e-4).x
     return np.array([float(f"{value:.3g}") for value in start * np.exp(change)])
 
 

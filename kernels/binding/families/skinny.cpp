@@ -37,7 +37,8 @@ class SkinnyFamily final : public Family {
     };
     // With fewer rows of w, only a cluster that splits K can occupy the card, which a long K soon repays.
     // With more, wgmma's tiles fill it, and this kernel measured up to 20% slower.
-    if (blocks_of(1) < machine.sms / (work.k > 8192 ? 2 : 3) || blocks_of(4) > 2 * machine.sms) return;
+    const bool is_long = work.k > (traits.tile_m > 8 ? 5120 : 8192);
+    if (blocks_of(1) < machine.sms / (is_long ? 2 : 3) || blocks_of(4) > 2 * machine.sms) return;
     // One block for each SM if there is a kernel for that, and otherwise two smaller ones.
     const auto fit =
         std::ranges::find_if(skinny_pieces, [&](int pieces) { return blocks_of(pieces) <= machine.sms; });

@@ -38,9 +38,9 @@ Turns turns_of(const Workload& work) {
 }
 
 // Each block prepares its rows of x for itself, which soon costs more than streaming w. The constants
-// are from an H200.
+// are from an H100 and an H200.
 double predict_microseconds(const Workload& work, const Machine& machine, int blocks) {
-  constexpr double start_us = 1.5, per_vector_us = 0.2, bytes_per_sm_us = 3.1e4, quantizer_us = 2;
+  constexpr double start_us = 1.8, per_vector_us = 0.2, bytes_per_sm_us = 3.1e4, quantizer_us = 2;
   constexpr double memory_slowdown = 1.3;  // it came no nearer than this to the card's rate
   const int vectors = std::min(work.m, strip_vectors);
   const double block_bytes = work.k * (strip_rows + 2. * vectors);
