@@ -23,6 +23,7 @@ from every_kernel import (
 )
 from inputs import E4M3
 from moe_oracle import Layer
+from timed_calls import make_call
 
 import pytk
 import pytk._C as _C
@@ -209,6 +210,22 @@ def test_the_last_wave_leaves_little_of_the_card_idle():
         for block, *_, k_iters in config.tasks():
             stages_of_block[block] += k_iters
         assert 132 * max(stages_of_block.values()) * math.prod(config.tile) < 1.16 * m * n * 7168
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "int4", "mxfp4-fp8"])
+def test_blocks_that_decode_share_an_sm_only_where_they_must(scheme):
+    calls = [make_call(scheme, f"32,{n},4096", "meta") for n in (2048, 14336, 28672)]
+    found = [config for call in calls for config in configs(call) if "twice" in config.kernel]
+    # Larger clusters reach fewer SMs.
+    found = [config for config in found if math.prod(config.cluster) <= 2]
+    fits_twice = [2 * (config.shared_bytes + 1024) <= 228 * 1024 for config in found]
+    assert fits_twice == [config.blocks > 132 for config in found]
+    assert any(fits_twice) and not all(fits_twice)
+
+
+@pytest.mark.parametrize("kind", ["e4m3", "block", "int8"])
+def test_a_decode_step_runs_llamas_gate_in_one_wave(kind):
+    assert configs(make_call(kind, "16,14336,4096", "meta"))[0].blocks == 14336 // 64
 
 
 def test_few_tiles_split_k_unless_the_batch_must_not_matter():

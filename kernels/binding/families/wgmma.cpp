@@ -96,6 +96,24 @@ double patches_of_routed_group(double mean, int height) {
   return patches;
 }
 
+// Blocks that start early take the first SMs to fall free, two on each if they fit. That halves the speed of
+// those that decode, so where there are SMs for all, they ask for too much shared memory to fit twice. It
+// costs up to 0.5 us where one call repeats, and saved up to a quarter of the time between layers of other
+// widths.
+bool keeps_blocks_apart(const Config& config, const Machine& machine) {
+  return config.traits().w.decoded && config.kernel->info.blocks_per_sm > 1 &&
+         config.clusters <= machine.resident[1][config.cluster.size()];
+}
+
+// The cost model is fitted to one call repeated in a graph. This breaks near ties by what that cannot show.
+double untimed_microseconds(const Config& config, const Machine& machine) {
+  // Stream-K's workspace costs the host an allocation.
+  constexpr double stream_k_us = 0.3;
+  // Between layers of other widths, two blocks on an SM measured faster than one block that takes two turns.
+  constexpr double shared_sm_us = -0.1;
+  return config.stream_k.exists() * stream_k_us + (config.blocks() > machine.sms) * shared_sm_us;
+}
+
 class WgmmaFamily final : public Family {
  public:
   WgmmaFamily() : Family(wgmma_family) {}
@@ -106,10 +124,8 @@ class WgmmaFamily final : public Family {
     const auto add = [&](Config config) {
       config.order = tile_order(config);
       config.lockstep_waves = lockstep_waves(config);
-      // Stream-K's workspace costs the host an allocation, so it should not win a near tie.
-      constexpr double stream_k_margin_us = 0.3;
-      config.microseconds =
-          predict_microseconds(config, machine) + config.stream_k.exists() * stream_k_margin_us;
+      config.microseconds = predict_microseconds(config, machine) + untimed_microseconds(config, machine);
+      if (keeps_blocks_apart(config, machine)) config.shared_bytes = over_half_an_sm_bytes;
       to.push_back(config);
     };
     for (const ClusterShape& cluster : shapes_to_try(traits, work)) {

@@ -53,8 +53,12 @@ void Kernel::prepare(const Device& device) const {
     fail<RuntimeError>("pytk: CUDA error ", error, " while loading kernel ", info.name, ". ",
                        driver_advice(version));
   }
-  check(driver().cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, info.shared_bytes,
-                                      handle_, device.handle),
+  // The planner may keep a GEMM's blocks apart by giving them more than they use.
+  const int most_bytes = info.gemm && info.blocks_per_sm > 1
+                             ? std::max(info.shared_bytes, over_half_an_sm_bytes)
+                             : info.shared_bytes;
+  check(driver().cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most_bytes, handle_,
+                                      device.handle),
         "raising a kernel's shared-memory limit");
   CUfunction loaded;
   check(driver().cuKernelGetFunction(&loaded, handle_), "loading a kernel");

@@ -10,11 +10,15 @@
 
 namespace pytk {
 
+// Two blocks with this much shared memory do not fit on an SM, which has 228 KB and keeps 1 KB for each
+// block.
+inline constexpr int over_half_an_sm_bytes = 113 * 1024 + 128;
+
 struct LaunchShape {
   int blocks, cluster_size;
   // Only for kernels that call follow_previous_kernel() before they touch global memory.
   bool overlaps_previous;
-  int threads = 0, shared_bytes = 0;  // 0 for the kernel's own, which are the most
+  int threads = 0, shared_bytes = 0;  // 0 for the kernel's own
   int blocks_y = 1, blocks_z = 1;
 };
 
