@@ -111,8 +111,7 @@ def main() -> None:
     print(f"before:   {timings.summary(start)}", flush=True)
     fitted = fit(timings, start)
     print(f"after:    {timings.summary(fitted)}")
-    held_out = arguments.timings / "held_out.jsonl"
-    print(f"held out: {Timings(held_out).summary(fitted) if held_out.stat().st_size else 'no shapes'}")
+    print(f"held out: {Timings(arguments.timings / 'held_out.jsonl').summary(fitted)}")
     if arguments.write:
         values = iter(fitted)
         COST.write_text(CONSTANT.sub(lambda found: f"  double {found[1]} = {next(values):g};", source))

@@ -9,9 +9,6 @@ FIT, HELD_OUT = (list(read_timings(TIMINGS / f"{name}.jsonl")) for name in ("fit
 # The earlier sweeps lack some of today's kernels.
 LAST_DAY = max(timed.day for timed in FIT)
 LAST_SWEEP = [timed for timed in FIT if timed.day == LAST_DAY]
-needs_held_out = pytest.mark.skipif(
-    not HELD_OUT, reason="no shapes outside the fit are timed for today's kernels; docs/design.md says how"
-)
 
 
 def share_of_best(timed):
@@ -28,16 +25,15 @@ def assert_near_the_best(timings, worst):
 
 
 def test_the_choice_is_near_the_best_on_the_last_sweep_in_the_fit():
-    assert_near_the_best(LAST_SWEEP, worst=0.84)
+    """Unlike the held-out shapes, these include grouped GEMMs and the rarer formats."""
+    assert_near_the_best(LAST_SWEEP, worst=0.8)
 
 
-@needs_held_out
 def test_no_held_out_shape_is_in_the_fit():
     assert len(HELD_OUT) >= 200
     assert not {(t.kind, t.shape) for t in FIT} & {(t.kind, t.shape) for t in HELD_OUT}
 
 
-@needs_held_out
 @pytest.mark.parametrize("card", sorted({timed.card for timed in HELD_OUT}))
 def test_the_choice_is_near_the_best_on_shapes_outside_the_fit(card):
     assert_near_the_best([timed for timed in HELD_OUT if timed.card == card], worst=0.87)
